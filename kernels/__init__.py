@@ -1,0 +1,1 @@
+"""Operations in PyTorch and Triton. Nothing here knows ComfyUI."""

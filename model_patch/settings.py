@@ -1,0 +1,18 @@
+"""What the user asked for: a mode and its switches."""
+
+from dataclasses import dataclass
+
+MODES = ("off", "exact", "fast", "8bit")
+
+
+@dataclass(frozen=True)
+class Settings:
+    mode: str = "fast"
+    fuse_text_qkv: bool = True
+    native_kernels: bool = True
+    cuda_graphs: bool = True
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise ValueError(f"Qwen Fast has no mode {self.mode!r}. Choose one of: {', '.join(MODES)}.")
