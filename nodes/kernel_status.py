@@ -1,0 +1,41 @@
+"""Qwen Kernel Status: what ran in the model's last run, what fell back, and why."""
+
+import uuid
+
+from comfy_api.latest import io
+
+from . import CATEGORY, report
+
+
+class QwenKernelStatus(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QwenKernelStatus",
+            display_name="Qwen Kernel Status",
+            category=CATEGORY,
+            description="Reports which kernels ran in the model's last run, which fell back, and how to fix that.",
+            search_aliases=["qwen status", "kernel report", "diagnostics", "fallback", "triton", "cuda graphs"],
+            inputs=[
+                io.Model.Input("model", tooltip="The model to report on. Runs of all its clones count."),
+                io.Latent.Input(
+                    "after",
+                    optional=True,
+                    tooltip="Connect a sampler's latent to report after that sampler has run. "
+                    "Without it, the report is of the previous run, or a forecast if there was none.",
+                ),
+            ],
+            outputs=[io.String.Output(display_name="report", tooltip="The status, as text.")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_inputs: object) -> str:
+        """Never the same twice, so never cached. The usual NaN would make the prompt in /history invalid JSON."""
+        return uuid.uuid4().hex
+
+    @classmethod
+    def execute(cls, model: io.Model.Type, after: io.Latent.Type | None = None) -> io.NodeOutput:
+        status = report.current_status(model, just_ran=after is not None)
+        text = report.as_text(status)
+        return io.NodeOutput(text, ui={report.UI_KEY: [status], "text": [text]})

@@ -1,0 +1,42 @@
+"""Qwen Fast Loader: Load Diffusion Model for Qwen-Image, with Diffusers folders, in mode `fast`."""
+
+import folder_paths
+from comfy_api.latest import io
+
+from ..model_patch.settings import Settings
+from . import CATEGORY
+
+
+class QwenFastLoader(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QwenFastLoader",
+            display_name="Qwen Fast Loader",
+            category=CATEGORY,
+            description="Loads a Qwen-Image model from one file or a Diffusers transformer folder, in mode fast.",
+            search_aliases=["qwen loader", "load qwen image", "load diffusion model", "unet loader", "diffusers"],
+            inputs=[
+                io.Combo.Input(
+                    "unet_name",
+                    options=folder_paths.get_filename_list("diffusion_models"),
+                    tooltip="A Qwen-Image file in models/diffusion_models. "
+                    "For a Diffusers transformer folder, choose any shard: the whole set is loaded.",
+                ),
+                io.Combo.Input(
+                    "weight_dtype",
+                    options=["default", "fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2"],
+                    advanced=True,
+                    tooltip="How the weights are stored, as in Load Diffusion Model. "
+                    "The fp8 choices halve the memory of a bf16 file, at some cost in precision.",
+                ),
+            ],
+            outputs=[io.Model.Output(tooltip="The model, in mode fast. Qwen Speed Mode changes the mode.")],
+        )
+
+    @classmethod
+    def execute(cls, unet_name: str, weight_dtype: str) -> io.NodeOutput:
+        from ..model_patch import attach, loading
+
+        path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
+        return io.NodeOutput(attach.with_settings(loading.load_model(path, weight_dtype), Settings()))

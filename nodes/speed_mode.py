@@ -1,0 +1,49 @@
+"""Qwen Speed Mode: a clone of any Qwen-Image MODEL, in the chosen mode."""
+
+from comfy_api.latest import io
+
+from ..model_patch.settings import MODES, Settings
+from . import CATEGORY
+
+_SWITCHES = {
+    "fuse_text_qkv": "Compute the text stream's Q, K and V in one launch.",
+    "native_kernels": "Use the Triton kernels. When off, their PyTorch references run instead.",
+    "cuda_graphs": "Record each block as a CUDA graph and replay it on later steps. The result is the same.",
+    "strict": "Stop with an error when a feature has to fall back, instead of running slower.",
+}
+
+
+class QwenSpeedMode(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        defaults = Settings()
+        switches = [
+            io.Boolean.Input(name, default=getattr(defaults, name), optional=True, tooltip=tooltip)
+            for name, tooltip in _SWITCHES.items()
+        ]
+        return io.Schema(
+            node_id="QwenSpeedMode",
+            display_name="Qwen Speed Mode",
+            category=CATEGORY,
+            description="Speeds up a Qwen-Image model for any sampler node. The last Speed Mode in a chain wins.",
+            search_aliases=["qwen speed", "accelerate", "optimize", "faster", "cuda graphs", "triton"],
+            inputs=[
+                io.Model.Input("model", tooltip="A Qwen-Image model from any loader, before or after LoRA nodes."),
+                io.Combo.Input(
+                    "mode",
+                    options=list(MODES),
+                    default=defaults.mode,
+                    tooltip="off: stock ComfyUI. exact: bit-identical to stock. "
+                    "fast: stock's precision, though rounding may differ. "
+                    "8bit: large matrix products in 8 bits, with a little more error.",
+                ),
+                *switches,
+            ],
+            outputs=[io.Model.Output(tooltip="The model in this mode. The input model is unchanged.")],
+        )
+
+    @classmethod
+    def execute(cls, model: io.Model.Type, mode: str, **switches: bool) -> io.NodeOutput:
+        from ..model_patch import attach
+
+        return io.NodeOutput(attach.with_settings(model, Settings(mode, **switches)))
