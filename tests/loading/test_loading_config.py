@@ -1,0 +1,70 @@
+"""A Diffusers folder's config.json."""
+
+import pytest
+import torch
+from sparse_checkpoints import hole, qwen_weights, write_file, write_folder
+
+from qwen_fast.model_patch.loading import load_model, read_checkpoint
+from qwen_fast.model_patch.loading_files import CheckpointError
+
+MARKER = "__index_timestep_zero__"
+LAYERED = {"time_text_embed.addition_t_embedding.weight": hole(2, 3072)}
+
+
+def test_the_config_that_diffusers_writes_is_accepted(tmp_path):
+    diffusers = pytest.importorskip("diffusers")
+    with torch.device("meta"):
+        model = diffusers.QwenImageTransformer2DModel(num_layers=2).bfloat16()
+    shard = write_folder(tmp_path, model.state_dict())[1]
+    model.save_config(tmp_path)
+    weights, _, reference_method = read_checkpoint(shard)
+    assert weights.keys() == qwen_weights(2).keys()
+    assert reference_method is None
+
+
+@pytest.mark.parametrize(
+    ("config", "extra", "method"),
+    [
+        ({"zero_cond_t": True}, {}, "index_timestep_zero"),
+        ({"use_additional_t_cond": True, "use_layer3d_rope": True}, LAYERED, "negative_index"),
+        ({"use_layer3d_rope": True}, {}, "negative_index"),
+    ],
+    ids=["edit-2511", "layered", "layered-rope-alone"],
+)
+def test_the_config_chooses_the_variant(tmp_path, config, extra, method):
+    shard = write_folder(tmp_path, qwen_weights() | extra, config)[2]
+    model = load_model(str(shard)).model.diffusion_model
+    assert model.default_ref_method == method
+    assert hasattr(model.time_text_embed, "addition_t_embedding") == bool(extra)
+    assert (MARKER in model.state_dict()) == ("zero_cond_t" in config)
+
+
+@pytest.mark.parametrize(
+    ("name", "applies"),
+    [
+        ("edit/diffusion_pytorch_model.safetensors", True),
+        ("transformer/renamed.safetensors", True),
+        ("diffusion_models/qwen_image_bf16.safetensors", False),
+    ],
+)
+def test_a_config_applies_only_to_diffusers_weights(tmp_path, name, applies):
+    file = write_file(tmp_path / name, qwen_weights())
+    file.with_name("config.json").write_text('{"zero_cond_t": true}')
+    assert (MARKER in read_checkpoint(file)[0]) == applies
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"num_layers": 60}, "num_layers to 60, but the weights have 1"),
+        ({"axes_dims_rope": [32, 48, 48]}, "axes_dims_rope"),
+        ({"num_attention_heads": 48, "attention_head_dim": 64}, "num_attention_heads"),
+        ({"use_additional_t_cond": True}, "use_additional_t_cond"),
+        ({"zero_cond_t": True, "use_layer3d_rope": True}, "cannot run zero_cond_t"),
+        ([], "JSON object"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, config, cause):
+    shard = write_folder(tmp_path, qwen_weights(), config)[0]
+    with pytest.raises(CheckpointError, match=rf"config\.json: .*{cause}"):
+        load_model(str(shard))
