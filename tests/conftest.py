@@ -1,0 +1,76 @@
+"""Starts ComfyUI inside the test process, and holds the fixtures that several test folders share.
+
+`QWEN_FAST_TEST_FLAGS` gives ComfyUI more command-line flags, here and in the shared server.
+"""
+
+import importlib.util
+import os
+import runpy
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).resolve().parent
+runpy.run_path(str(TESTS.parent / "tools" / "checkout.py"))["register"]()
+if str(TESTS) not in sys.path:
+    sys.path.append(str(TESTS))
+
+from qwen_fast.tools.host import describe_host, has_nvidia_gpu, start_host  # noqa: E402
+
+HOST_FLAGS = shlex.split(os.environ.get("QWEN_FAST_TEST_FLAGS", ""))
+start_host(HOST_FLAGS)
+
+
+def why_no_gpu():
+    if "--cpu" in HOST_FLAGS:
+        return "needs an NVIDIA card, and QWEN_FAST_TEST_FLAGS has --cpu"
+    if not has_nvidia_gpu():
+        return "needs an NVIDIA card"
+    if importlib.util.find_spec("triton") is None:
+        return "needs Triton"
+    return None
+
+
+def pytest_report_header():
+    return describe_host()
+
+
+def pytest_collection_modifyitems(items):
+    if reason := why_no_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session")
+def on_gpu():
+    """Whether native kernels and graphs can run, for tests that run everywhere and expect more of a card."""
+    return why_no_gpu() is None
+
+
+@pytest.fixture(scope="session")
+def model_file(tmp_path_factory, on_gpu):
+    """A full-width bf16 file, which tests must not change: two blocks with a GPU, one without."""
+    from qwen_fast.tools.seeded import write_model_file
+
+    folder = tmp_path_factory.mktemp("models")
+    yield write_model_file(folder / "seeded_bf16.safetensors", blocks=2 if on_gpu else 1)
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def server(request):
+    """A real ComfyUI server with the pack and the helper nodes. It lists `model_file` under that file's name."""
+    from qwen_fast.tools.server import Server
+
+    with Server(flags=HOST_FLAGS) as running:
+        running.add_model("diffusion_models", request.getfixturevalue("model_file"))
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    return server.client

@@ -1,0 +1,130 @@
+"""Nodes that only the demo, benchmark and test servers have. The pack does not register them."""
+
+import hashlib
+import uuid
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management
+import folder_paths
+import torch
+from comfy_api.latest import ComfyExtension, io
+
+from .profiling import KernelProfiler, PythonProfiler
+from .seeded import seeded_conditioning
+
+CATEGORY = "Qwen Fast helpers"
+LARGEST_SEED = 2**63 - 1
+
+_profilers: list[KernelProfiler | PythonProfiler] = []
+
+
+class SeededConditioning(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id="SeededConditioning",
+            category=CATEGORY,
+            inputs=[
+                io.Int.Input("tokens", default=16, min=1, max=16384),
+                io.Int.Input("seed", min=0, max=LARGEST_SEED),
+                io.String.Input("references", optional=True, tooltip="Sizes in pixels, such as 1024x1024,512x768."),
+                io.String.Input("method", optional=True, tooltip="The reference method; empty for the model's own."),
+                io.Int.Input("masked", optional=True, min=0, tooltip="How many of the last tokens are masked."),
+                io.Int.Input("zero_rows", optional=True, min=0, tooltip="How many of the first tokens are zero."),
+            ],
+            outputs=[io.Conditioning.Output()],
+        )
+
+    @classmethod
+    def execute(cls, tokens: int, seed: int, references: str = "", method: str = "", **rows: int) -> Any:
+        sides = (size.split("x") for size in references.split(",") if size)
+        sizes = [(int(width), int(height)) for width, height in sides]
+        return io.NodeOutput(seeded_conditioning(tokens, seed, references=sizes, method=method or None, **rows))
+
+
+class LatentSink(io.ComfyNode):
+    """Reports a latent's hash, and with `save` the path of a file that `torch.load` reads."""
+
+    @classmethod
+    def define_schema(cls) -> Any:
+        inputs = [io.Latent.Input("latent"), io.Boolean.Input("save", default=False, optional=True)]
+        return io.Schema(node_id="LatentSink", category=CATEGORY, inputs=inputs, is_output_node=True)
+
+    @classmethod
+    def execute(cls, latent: dict[str, Any], save: bool = False) -> Any:
+        samples = latent["samples"].cpu().contiguous()
+        report = {
+            "sha256": hashlib.sha256(samples.view(torch.uint8).numpy()).hexdigest(),
+            "shape": list(samples.shape),
+            "finite": bool(samples.isfinite().all()),
+        }
+        if save:
+            path = Path(folder_paths.get_output_directory()) / f"latent-{uuid.uuid4().hex}.pt"
+            torch.save(samples, path)
+            report["path"] = str(path)
+        return io.NodeOutput(ui={"latent": [report]})
+
+
+class ReleaseMemory(io.ComfyNode):
+    """Empties the allocator's cache, and with `unload` takes all weights off the card.
+
+    ComfyUI drops the outputs of nodes that a prompt does not use. Linking `model` keeps its loader's.
+    """
+
+    @classmethod
+    def define_schema(cls) -> Any:
+        inputs = [io.Model.Input("model", optional=True), io.Boolean.Input("unload", default=False, optional=True)]
+        return io.Schema(node_id="ReleaseMemory", category=CATEGORY, inputs=inputs, is_output_node=True)
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        return uuid.uuid4().hex
+
+    @classmethod
+    def execute(cls, model: Any = None, unload: bool = False) -> Any:
+        while _profilers:  # left running by a prompt that failed
+            _profilers.pop().stop()
+        if unload:
+            comfy.model_management.unload_all_models()
+        comfy.model_management.soft_empty_cache()
+        return io.NodeOutput()
+
+
+class StartProfile(io.ComfyNode):
+    """Passes on the sampler's latent, so that it runs before the sampler."""
+
+    @classmethod
+    def define_schema(cls) -> Any:
+        inputs = [io.Latent.Input("latent"), io.Combo.Input("profiler", options=["kernels", "python"])]
+        return io.Schema(node_id="StartProfile", category=CATEGORY, inputs=inputs, outputs=[io.Latent.Output()])
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        return uuid.uuid4().hex
+
+    @classmethod
+    def execute(cls, latent: dict[str, Any], profiler: str) -> Any:
+        on_cuda = comfy.model_management.get_torch_device().type == "cuda"
+        _profilers.append(KernelProfiler(on_cuda) if profiler == "kernels" else PythonProfiler())
+        return io.NodeOutput(latent)
+
+
+class StopProfile(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        inputs = [io.Latent.Input("latent")]
+        return io.Schema(node_id="StopProfile", category=CATEGORY, inputs=inputs, is_output_node=True)
+
+    @classmethod
+    def execute(cls, latent: dict[str, Any]) -> Any:
+        return io.NodeOutput(ui={"profile": [_profilers.pop().stop()]})
+
+
+class Helpers(ComfyExtension):
+    async def get_node_list(self) -> list[Any]:
+        return [SeededConditioning, LatentSink, ReleaseMemory, StartProfile, StopProfile]
+
+
+async def comfy_entrypoint() -> Helpers:
+    return Helpers()

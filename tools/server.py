@@ -1,0 +1,133 @@
+"""Runs a private ComfyUI server on loopback, with this pack installed in a temporary base directory."""
+
+import importlib.util
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .checkout import ROOT
+from .client import Client, ServerError
+from .host import LAUNCH_ENVIRONMENT, comfyui_path, device_flags
+
+LOOPBACK = "127.0.0.1"
+START_TIMEOUT = 300
+# A second custom node whose modules are those of tools/, so that the pack itself never imports the helpers.
+HELPER_PACKAGE = f"__path__ = [{str(ROOT / 'tools')!r}]\nfrom .helper_nodes import comfy_entrypoint\n"
+
+
+class Server:
+    """A context manager. Entering returns at once, so files can be written meanwhile; `client` waits for the server.
+
+    `pack` is linked into `custom_nodes` as `pack_name`. `log` keeps the server's output beyond its life.
+    """
+
+    def __init__(
+        self,
+        flags: Sequence[str] = (),
+        *,
+        environment: Mapping[str, str] | None = None,
+        log: Path | None = None,
+        pack: Path = ROOT,
+        pack_name: str = "ComfyUI-Qwen-Fast",
+    ) -> None:
+        self._host = comfyui_path()
+        self._flags = [*device_flags(), *flags]
+        self._environment = {**LAUNCH_ENVIRONMENT, "PYTHONUNBUFFERED": "1", **(environment or {})}
+        self.base = Path(tempfile.mkdtemp(prefix="qwen-fast-server-"))
+        self.log = log or self.base / "server.log"
+        self.output = self.base / "output"
+        self._lay_out(pack, pack_name)
+
+    def __enter__(self) -> "Server":
+        self._launch()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._kill()
+        shutil.rmtree(self.base, ignore_errors=True)
+
+    @property
+    def client(self) -> Client:
+        if self._client is None:
+            self._wait_until_listening()
+            self._client = Client(self.url, self.check)
+        return self._client
+
+    def add_model(self, folder: str, file: Path) -> str:
+        """Link a file into `models/<folder>`, and return the name that loader nodes list it under."""
+        link = self.base / "models" / folder / file.name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(file.absolute())
+        return file.name
+
+    def restart(self) -> None:
+        self._kill()
+        self._launch()
+
+    def log_text(self) -> str:
+        """What the running server has printed."""
+        return self.log.read_bytes()[self._log_start :].decode(errors="replace")
+
+    def check(self) -> None:
+        """Raise if the server can no longer run prompts."""
+        if (code := self.process.poll()) is not None:
+            raise self._failure(f"ComfyUI ended with status {code}")
+        if "(prompt_worker):" in self.log_text():
+            raise self._failure("ComfyUI's worker thread died")
+
+    def _failure(self, what: str) -> ServerError:
+        tail = "\n".join(self.log_text().splitlines()[-30:])
+        return ServerError(f"{what}. The end of its log:\n{tail}")
+
+    def _lay_out(self, pack: Path, pack_name: str) -> None:
+        helpers = self.base / "custom_nodes" / "qwen_fast_helpers"
+        for folder in (helpers, self.base / "user", self.base / "no_frontend", self.output, self.log.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        (helpers / "__init__.py").write_text(HELPER_PACKAGE, encoding="utf-8")
+        (helpers.parent / pack_name).symlink_to(pack.resolve(), target_is_directory=True)
+
+    def _launch(self) -> None:
+        self._client: Client | None = None
+        self.port = _free_port()
+        self.url = f"http://{LOOPBACK}:{self.port}"
+        command = [sys.executable, str(self._host / "main.py"), "--listen", LOOPBACK, "--port", str(self.port)]
+        command += ["--disable-api-nodes", "--base-directory", str(self.base), "--database-url", "sqlite:///:memory:"]
+        if importlib.util.find_spec("comfyui_frontend_package") is None:
+            command += ["--front-end-root", str(self.base / "no_frontend")]
+        with self.log.open("ab") as log:
+            self._log_start = log.tell()
+            self.process = subprocess.Popen(
+                command + self._flags,
+                cwd=self._host,
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+
+    def _wait_until_listening(self) -> None:
+        deadline = time.monotonic() + START_TIMEOUT
+        while time.monotonic() < deadline:
+            self.check()
+            with socket.socket() as probe:
+                if probe.connect_ex((LOOPBACK, self.port)) == 0:
+                    return
+            time.sleep(0.05)
+        raise self._failure(f"ComfyUI did not start in {START_TIMEOUT} s")
+
+    def _kill(self) -> None:
+        # The server holds nothing worth an orderly shutdown.
+        self.process.kill()
+        self.process.wait()
+
+
+def _free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind((LOOPBACK, 0))
+        return int(listener.getsockname()[1])
