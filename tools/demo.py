@@ -3,12 +3,13 @@
 import argparse
 import shutil
 from pathlib import Path
+from typing import Any
 
 from .arguments import picture_side, positive
 from .checkout import ROOT
 from .host import ToolError, device_flags, start_host
 from .server import Server
-from .workflow import Link, Workflow
+from .workflow import Workflow
 
 DEFAULT_PROMPT = "A red fox reading a newspaper on a park bench, morning light"
 # For each folder of a ComfyUI models directory: what the file's name has in it, and what it must not have.
@@ -81,7 +82,7 @@ def build_workflow(names: dict[str, str], options: argparse.Namespace) -> Workfl
     return flow
 
 
-def _encode(flow: Workflow, encoder: str, prompt: str) -> dict[str, Link]:
+def _encode(flow: Workflow, encoder: str, prompt: str) -> dict[str, Any]:
     clip = flow.add("encoder", "CLIPLoader", clip_name=encoder, type="qwen_image")
     texts = {"positive": prompt, "negative": ""}
     return {node: flow.add(node, "CLIPTextEncode", clip=clip, text=text) for node, text in texts.items()}

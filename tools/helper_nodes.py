@@ -19,7 +19,7 @@ LARGEST_SEED = 2**63 - 1
 _profilers: list[KernelProfiler | PythonProfiler] = []
 
 
-class SeededConditioning(io.ComfyNode):
+class SeededConditioning(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> Any:
         return io.Schema(
@@ -43,7 +43,7 @@ class SeededConditioning(io.ComfyNode):
         return io.NodeOutput(seeded_conditioning(tokens, seed, references=sizes, method=method or None, **rows))
 
 
-class LatentSink(io.ComfyNode):
+class LatentSink(io.ComfyNode):  # type: ignore[misc]
     """Reports a latent's hash, and with `save` the path of a file that `torch.load` reads."""
 
     @classmethod
@@ -66,7 +66,7 @@ class LatentSink(io.ComfyNode):
         return io.NodeOutput(ui={"latent": [report]})
 
 
-class ReleaseMemory(io.ComfyNode):
+class ReleaseMemory(io.ComfyNode):  # type: ignore[misc]
     """Empties the allocator's cache, and with `unload` takes all weights off the card.
 
     ComfyUI drops the outputs of nodes that a prompt does not use. Linking `model` keeps its loader's.
@@ -91,7 +91,7 @@ class ReleaseMemory(io.ComfyNode):
         return io.NodeOutput()
 
 
-class StartProfile(io.ComfyNode):
+class StartProfile(io.ComfyNode):  # type: ignore[misc]
     """Passes on the sampler's latent, so that it runs before the sampler."""
 
     @classmethod
@@ -110,7 +110,7 @@ class StartProfile(io.ComfyNode):
         return io.NodeOutput(latent)
 
 
-class StopProfile(io.ComfyNode):
+class StopProfile(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def define_schema(cls) -> Any:
         inputs = [io.Latent.Input("latent")]
@@ -121,7 +121,7 @@ class StopProfile(io.ComfyNode):
         return io.NodeOutput(ui={"profile": [_profilers.pop().stop()]})
 
 
-class Helpers(ComfyExtension):
+class Helpers(ComfyExtension):  # type: ignore[misc]
     async def get_node_list(self) -> list[Any]:
         return [SeededConditioning, LatentSink, ReleaseMemory, StartProfile, StopProfile]
 

@@ -26,6 +26,9 @@ class Server:
     `pack` is linked into `custom_nodes` as `pack_name`. `log` keeps the server's output beyond its life.
     """
 
+    url: str
+    _client: Client | None
+
     def __init__(
         self,
         flags: Sequence[str] = (),
@@ -93,7 +96,7 @@ class Server:
         (helpers.parent / pack_name).symlink_to(pack.resolve(), target_is_directory=True)
 
     def _launch(self) -> None:
-        self._client: Client | None = None
+        self._client = None
         self.port = _free_port()
         self.url = f"http://{LOOPBACK}:{self.port}"
         command = [sys.executable, str(self._host / "main.py"), "--listen", LOOPBACK, "--port", str(self.port)]

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..workflow import Link, Workflow
 
@@ -90,7 +91,7 @@ def add_sampling(
     flow: Workflow, column: Column, model: Link, job: Job, tokens: int, seed: int, profiler: str | None = None
 ) -> Link:
     references = ",".join([f"{job.size}x{job.size}"] * job.references)
-    edit = {"references": references, "method": "index_timestep_zero"} if references else {}
+    edit: dict[str, Any] = {"references": references, "method": "index_timestep_zero"} if references else {}
     empty = flow.empty_latent(job.size, job.size)
     latent = flow.sample(
         model,

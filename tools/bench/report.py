@@ -111,7 +111,7 @@ def _remarks(row: Record) -> list[str]:
     for feature, reason in row.get("fallbacks", {}).items():
         features.setdefault(reason, []).append(feature)
     remarks = [f"fallback of {', '.join(names)}: {reason}" for reason, names in features.items()]
-    return remarks + row.get("warnings", []) + ([row["failed"]] if "failed" in row else [])
+    return [*remarks, *row.get("warnings", []), *([row["failed"]] if "failed" in row else [])]
 
 
 def _profile_lines(profile: Record) -> list[str]:

@@ -31,6 +31,10 @@ class Bench:
     Modules that import torch are imported late, so that they load while the server does.
     """
 
+    _source: tuple[str | Path, str, bool] | None  # the file that the server has loaded, its loader, whether compiled
+    _paged_in: tuple[bool, float | None] | None  # the LoRA and cap with which the weights last went to the card
+    _warm: Row | None
+
     def __init__(
         self,
         *,
@@ -95,9 +99,7 @@ class Bench:
             return record | {"failed": f"{type(error).__name__}: {error}"}
 
     def _forget_server_state(self) -> None:
-        self._source: tuple[str | Path, str, bool] | None = None
-        self._paged_in: tuple[bool, float | None] | None = None
-        self._warm: Row | None = None
+        self._source = self._paged_in = self._warm = None
         self._profiled = False
 
     def _measure_floor(self, row: Row) -> Record:
