@@ -93,13 +93,12 @@ class QwenFastSampler(io.ComfyNode):  # type: ignore[misc]
         latent_image: io.Latent.Type,
         denoise: float = 1.0,
     ) -> io.NodeOutput:
-        from ..model_patch import attach, status
+        from ..model_patch import attach
 
         model = attach.for_sampling(model)
-        earlier = status.last_status(model)
         (latent,) = nodes.common_ksampler(
             model, seed, steps, cfg, sampler_name, scheduler, positive, negative, latent_image, denoise=denoise
         )
-        # With denoise 0 ComfyUI never calls the model, and the last run is still the earlier one.
-        emitted = report.current_status(model, just_ran=status.last_status(model) != earlier)
+        # With denoise 0 ComfyUI never calls the model, so any run on record is an earlier one.
+        emitted = report.current_status(model, just_ran=denoise > 0)
         return io.NodeOutput(latent, json.dumps(emitted), ui={report.UI_KEY: [emitted]})

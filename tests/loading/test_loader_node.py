@@ -1,0 +1,27 @@
+"""Qwen Fast Loader, from a name in the models folder to a MODEL."""
+
+import folder_paths
+import pytest
+import torch
+from sparse_checkpoints import qwen_weights, write_folder
+
+from qwen_fast.nodes.kernel_status import QwenKernelStatus
+from qwen_fast.nodes.loader import QwenFastLoader
+
+
+@pytest.fixture(autouse=True)
+def models_folder(tmp_path, monkeypatch):
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "diffusion_models", ([str(tmp_path)], {".safetensors"}))
+
+
+def test_a_shard_in_a_subfolder_loads_in_mode_fast(tmp_path):
+    shard = write_folder(tmp_path / "Qwen-Image" / "transformer", qwen_weights())[1]
+    model = QwenFastLoader.execute(str(shard.relative_to(tmp_path)), "fp8_e4m3fn")[0]
+    assert model.model.get_dtype() == torch.float8_e4m3fn
+    assert model.cached_patcher_init[1][0] == str(shard)
+    assert QwenKernelStatus.execute(model).ui["qwen_fast"][0]["mode"] == "fast"
+
+
+def test_an_unknown_name_is_reported():
+    with pytest.raises(FileNotFoundError, match=r"absent\.safetensors"):
+        QwenFastLoader.execute("absent.safetensors", "default")
