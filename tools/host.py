@@ -63,7 +63,7 @@ def has_nvidia_gpu() -> bool:
     try:
         return "GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
     except OSError:
-        return False
+        return Path("/dev/nvidiactl").exists()
 
 
 def device_flags() -> list[str]:

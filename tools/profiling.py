@@ -52,7 +52,8 @@ class PythonProfiler:
     def stop(self) -> dict[str, Any]:
         self._profiler.disable()
         wall = time.perf_counter() - self._start
-        entries = self._profiler.getstats()
+        # Dozens of wrappers around the sampling loop would fill the list, each with nearly all of the time.
+        entries = [e for e in self._profiler.getstats() if e.totaltime - e.inlinetime < 0.95 * wall]
 
         def top(field: str) -> list[dict[str, Any]]:
             ranked = sorted(entries, key=lambda entry: -getattr(entry, field))[:TOP]
