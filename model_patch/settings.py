@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+KEY = "qwen_fast"  # names what we attach to a MODEL
 MODES = ("off", "exact", "fast", "8bit")
 
 

@@ -1,0 +1,105 @@
+"""Triton and the card: whether native kernels can run here, and how to launch one."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+__all__ = ["INTERPRETED", "Card", "KernelError", "Refusal", "card", "device_refusal", "jit", "launch", "tl", "triton"]
+
+try:
+    import triton
+    import triton.language as tl
+except Exception:  # A broken install raises more than ImportError.
+    triton = tl = None
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+OLDEST_TRITON = (3, 5)
+OLDEST_CARD = (8, 0)
+TRITON_PACKAGE = "triton-windows" if sys.platform == "win32" else "triton"
+
+
+class Refusal(NamedTuple):
+    """Why something could not run, and what the user can do about it."""
+
+    reason: str
+    fix: str | None = None
+
+
+class KernelError(RuntimeError):
+    """Triton could not build or start a kernel. Nothing was written."""
+
+
+class Card(NamedTuple):
+    capability: tuple[int, int]
+    processors: int
+
+    @property
+    def hopper(self) -> bool:
+        return self.capability[0] == 9
+
+    @property
+    def fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+
+@functools.cache
+def card(device: torch.device) -> Card:
+    if device.type != "cuda":  # Triton's interpreter
+        return Card((8, 9), 4)
+    properties = torch.cuda.get_device_properties(device)
+    return Card((properties.major, properties.minor), properties.multi_processor_count)
+
+
+def vendor_refusal(device: torch.device) -> Refusal | None:
+    """Refuses all but NVIDIA cards. ROCm tensors also report `is_cuda`."""
+    if torch.version.hip is not None:
+        return Refusal("this PyTorch is built for ROCm (HIP), and the fast paths need an NVIDIA card")
+    if device.type != "cuda":
+        return Refusal(f"the model runs on {device.type.upper()}, and the fast paths need an NVIDIA card")
+    return None
+
+
+def device_refusal(device: torch.device) -> Refusal | None:
+    """Decides from the architecture alone, since a trial launch can freeze an unsupported card."""
+    interpreted = INTERPRETED and torch.version.hip is None
+    if not interpreted and (refusal := vendor_refusal(device)):
+        return refusal
+    major, minor = card(device).capability
+    if (major, minor) < OLDEST_CARD:
+        return Refusal(f"this card is sm_{major}{minor}, and the kernels need sm_80 (RTX 30 series) or newer")
+    install = f"In ComfyUI's Python, install the {TRITON_PACKAGE} release that matches your PyTorch."
+    if triton is None:
+        return Refusal("Triton is not installed, or does not import", install)
+    if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
+        return Refusal(f"Triton {triton.__version__} is older than 3.5", "Update PyTorch and Triton together.")
+    return None
+
+
+def build_refusal(error: KernelError) -> Refusal:
+    return Refusal(
+        f"Triton could not compile or launch a kernel ({error})",
+        "Triton needs a C compiler and Python's headers. On Linux, install gcc and python3-dev. "
+        "In portable ComfyUI for Windows, add Python's include and libs folders to python_embeded.",
+    )
+
+
+def jit(*lengths: str) -> Callable[[Callable[..., Any]], Any]:
+    """`triton.jit`, where the named arguments may change without a recompile. Harmless without Triton."""
+    return lambda function: function if triton is None else triton.jit(function, do_not_specialize=list(lengths))
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Starts a kernel. During graph capture every tensor must be older than the capture, or Triton rejects it."""
+    try:
+        kernel[grid](*args, **options)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        last_line = (str(error).strip().splitlines() or [""])[-1]
+        raise KernelError(f"{type(error).__name__}: {last_line[:200]}") from error

@@ -1,0 +1,88 @@
+"""Weights and activations as the matrix products see them, in 16 or 8 bits."""
+
+from __future__ import annotations
+
+import functools
+from enum import Enum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backend import jit, tl
+
+FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+ROTATION_GROUP = 256
+
+
+class Format(Enum):
+    """An 8-bit format that tensor cores multiply."""
+
+    FP8 = "fp8"
+    INT8 = "int8"
+    ROTATED_INT8 = "int8 convrot"  # each group of 256 columns is Hadamard-rotated first, which spreads outliers
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self is Format.FP8 else torch.int8
+
+    @property
+    def largest(self) -> float:
+        return 448.0 if self is Format.FP8 else 127.0
+
+
+class Quantized(NamedTuple):
+    """Activations in 8 bits, with a scale for each token."""
+
+    data: Tensor  # [B, S, D]
+    scale: Tensor  # [B, S], fp32
+    format: Format
+
+    def rows(self, span: slice) -> Quantized:
+        return Quantized(self.data[:, span], self.scale[:, span], self.format)
+
+    def widened(self) -> Tensor:
+        """In fp32, and still rotated if it was."""
+        return self.data.float() * self.scale[..., None]
+
+
+class Weight(NamedTuple):
+    """A linear layer's operands on the card."""
+
+    data: Tensor  # [N, K]
+    bias: Tensor | None = None
+    scale: Tensor | None = None  # fp32: one value, or one for each output row
+
+    def widened(self) -> Tensor:
+        """In fp32, and still rotated if it was."""
+        return self.data.float() if self.scale is None else self.data.float() * self.scale.reshape(-1, 1)
+
+
+@functools.cache
+def _hadamard(device: torch.device) -> Tensor:
+    four = 1 - 2 * torch.eye(4, device=device).flip(1)
+    sixteen = torch.kron(four, four)
+    return torch.kron(sixteen, sixteen) / 16
+
+
+def rotate(x: Tensor) -> Tensor:
+    """The rotation of int8 convrot files, in fp32. It is its own inverse."""
+    return (x.float().unflatten(-1, (-1, ROTATION_GROUP)) @ _hadamard(x.device)).flatten(-2)
+
+
+def as_bits(stored: Tensor | None) -> Tensor | None:
+    """Hands fp8 to `decode` as integers: Triton has no fp8 type below sm_89. e4m3 goes signed, e5m2 unsigned."""
+    if stored is None or stored.dtype not in FP8_TYPES:
+        return stored
+    return stored.view(torch.int8 if stored.dtype == torch.float8_e4m3fn else torch.uint8)
+
+
+@jit()
+def decode(stored: tl.tensor) -> tl.tensor:
+    """Undoes `as_bits`, exactly. Other types pass through."""
+    if stored.dtype == tl.int8:
+        # In fp16's bit positions the value is 2**8 too small. The mask clears the copy of the sign bit.
+        stored = ((stored.to(tl.int16) << 7) & -0x4001).to(tl.int16).to(tl.float16, bitcast=True) * 256
+    elif stored.dtype == tl.uint8:
+        stored = (stored.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
+    return stored

@@ -1,0 +1,112 @@
+"""The image stream's matrix product on fp8 or int8 tensor cores, with scales, bias and GELU in its epilogue."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from . import epilogue
+from .backend import Card, Refusal, card, jit, launch, tl
+from .epilogue import finish, gelu_tanh
+from .formats import Quantized, Weight
+from .operation import Operation, ceil_div, half_refusal, rows_refusal
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    tma: bool  # copy through Hopper's tensor memory accelerator
+    resident: int = 0
+    flatten: bool = False
+    specialize: bool = False
+
+
+def tile_for(gpu: Card) -> Tile:
+    """A table, not a timing: the same card always adds up in the same order. Consumer cards share 99 KiB."""
+    return Tile(128, 256, 128, 8, 3, True, 1, True) if gpu.hopper else Tile(128, 128, 64, 4, 4, False)
+
+
+def reference(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:
+    epilogue.linear(x, weight, out, gelu)
+
+
+def refusal(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> Refusal | None:
+    if refused := half_refusal(out) or rows_refusal(x.data, x.scale, out):
+        return refused
+    if weight.data.dtype != x.data.dtype:
+        return Refusal("the weight's type does not go with the input's")
+    if weight.data.shape[0] % 256 or weight.data.shape[1] % 128 or not weight.data.is_contiguous():
+        return Refusal("the weight is not a contiguous multiple of 256 by 128")
+    if any(t.data_ptr() % 16 or t.stride(-2) % 16 for t in (x.data, weight.data, out)):
+        return Refusal("an operand is not aligned to 16 bytes")
+    return None
+
+
+@jit("x_scale", "rows")
+def _kernel(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, x_scale: tl.tensor, weight_scale: tl.tensor, bias: tl.tensor,
+    x_row: tl.tensor, out_row: tl.tensor, rows: tl.tensor, width: tl.tensor, depth: tl.tensor,
+    ROW_SCALES: tl.constexpr, GELU: tl.constexpr, INTEGER: tl.constexpr, TMA: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, FLATTEN: tl.constexpr, WS: tl.constexpr,
+) -> None:  # fmt: skip
+    down, across = tl.cdiv(rows, ROWS), width // COLUMNS
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=FLATTEN, warp_specialize=WS):
+        # Tiles go down bands of eight, so that those in flight share their operands in the L2 cache.
+        band = tile // (8 * across) * 8
+        height = tl.minimum(down - band, 8)
+        top = (band + tile % (8 * across) % height) * ROWS
+        left = tile % (8 * across) // height * COLUMNS
+        row = top + tl.arange(0, ROWS)[:, None]
+        column = left + tl.arange(0, COLUMNS)[None, :]
+        total = tl.zeros((ROWS, COLUMNS), tl.int32 if INTEGER else tl.float32)
+        for step in range(depth // DEPTH):
+            if TMA:
+                tokens, matrix = x.load([top, step * DEPTH]), weight.load([left, step * DEPTH]).T
+            else:
+                along = step * DEPTH + tl.arange(0, DEPTH)
+                tokens = tl.load(x + row.to(tl.int64) * x_row + along[None, :], row < rows, 0.0)
+                matrix = tl.load(weight + column * depth + along[:, None])
+            total = tl.dot(tokens, matrix, total, out_dtype=total.dtype)
+        result = finish(total, tl.load(x_scale + row, row < rows), weight_scale, bias, column, ROW_SCALES)
+        if GELU:
+            result = gelu_tanh(result, True)
+        if TMA:
+            out.store([top, left], result.to(out.dtype))
+        else:
+            tl.store(out + row.to(tl.int64) * out_row + column, result.to(out.dtype.element_ty), row < rows)
+
+
+def _descriptor(tensor: Tensor, *block: int) -> Any:
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor.from_tensor(tensor, list(block))
+
+
+def native(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:
+    from .formats import as_bits
+
+    gpu = card(out.device)
+    tile = tile_for(gpu)
+    rows, (width, depth) = out.shape[1], weight.data.shape
+    tiles = ceil_div(rows, tile.rows) * (width // tile.columns)
+    for tokens, scales, result in zip(x.data, x.scale, out, strict=True):
+        operands = (tokens, weight.data, result)
+        if tile.tma:
+            operands = (
+                _descriptor(tokens, tile.rows, tile.depth),
+                _descriptor(weight.data, tile.columns, tile.depth),
+                _descriptor(result, tile.rows, tile.columns),
+            )
+        launch(
+            _kernel, (min(tiles, gpu.processors * tile.resident) if tile.resident else tiles,), *operands, scales, weight.scale,
+            as_bits(weight.bias), tokens.stride(0), result.stride(0), rows, width, depth,
+            epilogue.has_row_scales(weight), gelu, not tokens.dtype.is_floating_point, tile.tma, *tile[:3],
+            tile.flatten, tile.specialize, num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+
+
+gemm_8bit = Operation("gemm_8bit", reference, refusal, native)

@@ -1,0 +1,57 @@
+"""Gives a MODEL a mode. The clone carries only settings and two callbacks; the modules are never changed."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import comfy.model_base
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from . import host
+from .engine import find_engine
+from .run import Run
+from .settings import KEY, Settings
+
+_default_clones: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def with_settings(model: host.Patcher, settings: Settings) -> host.Patcher:
+    base = model.model
+    related = isinstance(base, getattr(comfy.model_base, "QwenImage", ()))
+    if settings.mode != "off" and not related and host.family(getattr(base, "diffusion_model", base)) is None:
+        raise ValueError(f"Qwen Speed Mode needs a Qwen-Image model, and this one is {type(base).__name__}.")
+    return _clone(model, settings)
+
+
+def for_sampling(model: host.Patcher) -> host.Patcher:
+    """The model if it has a mode. Else a clone in `fast`, the same one each time, or ComfyUI would reload it."""
+    if model.get_attachment(KEY) is not None:
+        return model
+    if model not in _default_clones:
+        clone = _default_clones[model] = _clone(model, Settings())
+        clone.parent = model.parent  # a reference to `model` would keep this entry, and the weights, for ever
+    return _default_clones[model]
+
+
+def _clone(model: host.Patcher, settings: Settings) -> host.Patcher:
+    clone = model.clone()
+    clone.set_attachments(KEY, settings)
+    clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
+    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, _sample)
+    clone.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
+    clone.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
+    return clone
+
+
+def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    guider = executor.class_obj
+    return Run(guider.model_patcher.get_attachment(KEY), guider).sample(executor, *args, **kwargs)
+
+
+def _on_detach(patcher: host.Patcher, unloaded: bool) -> None:
+    """ComfyUI also detaches a patcher to reload it, to load a sibling, and when any clone is deleted.
+
+    A sibling without this callback would not tell us of the unload, so making way for one counts as an unload.
+    """
+    engine = find_engine(getattr(patcher.model, "diffusion_model", patcher.model))
+    if engine is not None and not engine.running and (unloaded or engine.user == id(patcher)):
+        engine.release()

@@ -1,0 +1,88 @@
+"""Records one CUDA graph, and leaves CUDA usable when that fails."""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+
+class CaptureError(RuntimeError):
+    pass
+
+
+class Recorder:
+    """A capture stream and a memory pool for a set of graphs.
+
+    The graphs must all be dropped together: they share the pool, and the stream's cuBLAS workspace, which PyTorch
+    may free along with any one of them.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream: Any = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        with torch.cuda.stream(self._stream):  # cuBLAS has to allocate its workspaces outside a capture
+            square = torch.zeros(64, 64, device=device, dtype=torch.float16)
+            torch.addmm(square[0], square, square.T)
+            torch.mm(square, square)
+        self._stream.synchronize()
+
+    def record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        """`torch.cuda.graph` is not used because it synchronises and empties the allocator's cache each time."""
+        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
+        with _no_collection(), torch.cuda.stream(self._stream):
+            try:
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                work()
+                graph.capture_end()
+            except BaseException as error:
+                # Under cudaMallocAsync, freeing a capture's tensors after the capture has ended aborts the process.
+                traceback.clear_frames(error.__traceback__)
+                self._abandon(graph)
+                if isinstance(error, Exception):
+                    raise CaptureError(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}") from error
+                raise
+        return graph
+
+    def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # "The CUDA Graph is empty"
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                # An invalidated capture leaves the allocator and the random generator believing that it goes on.
+                with contextlib.suppress(RuntimeError):
+                    torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+                with contextlib.suppress(RuntimeError):
+                    torch.zeros(1, device=self._device)  # takes CUDA's pending error
+                with contextlib.suppress(RuntimeError):
+                    self._graphs.append(blank := torch.cuda.CUDAGraph())
+                    blank.capture_begin(capture_error_mode="thread_local")
+                    blank.capture_end()
+
+    def close(self) -> None:
+        torch.cuda.synchronize(self._device)
+        self._graphs.clear()
+        # Under cudaMallocAsync the driver keeps what graphs allocated until it is told otherwise.
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver.cuDeviceGraphMemTrim(self._device.index)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """A garbage collection could free CUDA memory in the middle of a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

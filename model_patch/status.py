@@ -1,0 +1,93 @@
+"""The status of a model's last run, built from counters."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ..kernels.backend import Refusal, vendor_refusal
+from ..kernels.dispatch import Tally
+from . import features, host, probes
+from .settings import KEY, Settings
+
+Status = dict[str, Any]
+SCHEMA = 1
+IDLE = {"cuda_graph": "no step repeated with its weights in place, so there was nothing to replay"}
+
+_last: WeakKeyDictionary[Any, Status] = WeakKeyDictionary()
+
+
+def last_status(model: host.Patcher) -> Status | None:
+    return deepcopy(_last.get(model.model))
+
+
+def publish(patcher: host.Patcher, status: Status) -> None:
+    for ancestor in _lineage(patcher):  # for hook LoRAs ComfyUI samples a clone that has other modules
+        _last[ancestor.model] = status
+
+
+def _lineage(patcher: host.Patcher) -> Iterator[host.Patcher]:
+    while patcher is not None:
+        yield patcher
+        patcher = patcher.parent
+
+
+def from_counters(patcher: host.Patcher, mode: str, tally: Tally, off: dict[str, str], captures: int) -> Status:
+    stock = {refusal: calls for (name, refusal), calls in tally.items() if name == "block" and refusal}
+    shown = [*features.CORE, *(name for name in features.ROUNDING if name in off), *(name for name, _ in tally)]
+    entries = {}
+    for name in dict.fromkeys(name for name in shown if name != "block"):
+        refusals = {refusal: calls for (feature, refusal), calls in tally.items() if feature == name and refusal}
+        if name in features.CORE:
+            refusals |= stock
+        calls, worst = tally[name, None], max(refusals, key=refusals.__getitem__, default=None)
+        reason = off.get(name) or (None if calls or worst else IDLE.get(name, "no block ran"))
+        entries[name] = _entry(calls, reason, worst)
+    return {
+        **_heading(patcher, mode),
+        "blocks": {"pack": tally["block", None], "stock": sum(stock.values())},
+        "graphs": {"captures": captures, "replays": tally["cuda_graph", None]},
+        "features": entries,
+    }
+
+
+def forecast(model: host.Patcher) -> Status:
+    """What the card and the settings allow. Only a run can tell about layers, hooks and memory."""
+    settings = model.get_attachment(KEY) or Settings()
+    off, device = features.left_out(settings), model.load_device
+    blocked = model_refusal(model)
+    kernels = blocked or probes.native_refusal(device, model.model.get_dtype_inference()) if settings.native_kernels else None
+    refusals = dict.fromkeys(features.CORE, kernels) | {"cuda_graph": blocked or vendor_refusal(device)}
+    return {
+        **_heading(model, settings.mode),
+        "blocks": {"pack": 0, "stock": 0},
+        "graphs": {"captures": 0, "replays": 0},
+        "features": {name: _entry(0, off.get(name), refusal) for name, refusal in refusals.items()},
+        "notes": [],
+    }
+
+
+def model_refusal(patcher: host.Patcher) -> Refusal | None:
+    """Why a whole run is left to stock, if so."""
+    model = getattr(patcher.model, "diffusion_model", patcher.model)
+    if host.family(model) is None:
+        return Refusal(f"the model is a {type(model).__name__}, not ComfyUI's own Qwen-Image")
+    if "torch_compile_kwargs" in patcher.model_options:
+        return Refusal("TorchCompileModel runs this model", "Remove either it or Qwen Speed Mode.")
+    return host.version_refusal()
+
+
+def _entry(calls: int, off_reason: str | None, refusal: Refusal | None) -> Status:
+    if off_reason:
+        return {"state": "off", "calls": calls, "reason": off_reason}
+    if refusal is None:
+        return {"state": "active", "calls": calls}
+    return {"state": "fallback", "calls": calls, "reason": refusal.reason} | ({"fix": refusal.fix} if refusal.fix else {})
+
+
+def _heading(patcher: host.Patcher, mode: str) -> Status:
+    device, model = patcher.load_device, getattr(patcher.model, "diffusion_model", patcher.model)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return {"schema": SCHEMA, "mode": mode, "model": host.family(model) or type(model).__name__, "device": name}

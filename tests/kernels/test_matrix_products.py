@@ -1,0 +1,89 @@
+import pytest
+import torch
+from kernel_cases import HALVES, ON_GPU, error, needs_triton, noise, poisoned, quantized, quantized_weight, run_native
+
+from qwen_fast.kernels import gemm_8bit as gemm_module
+from qwen_fast.kernels.backend import Card
+from qwen_fast.kernels.formats import FP8_TYPES, Format, Quantized, Weight
+from qwen_fast.kernels.gemm_8bit import gemm_8bit
+from qwen_fast.kernels.text_linear import text_linear, text_qkv
+
+pytestmark = needs_triton
+WIDTH = 3072 if ON_GPU else 256
+
+
+def exact(x, weight, gelu=False):
+    rows = x.widened() if isinstance(x, Quantized) else x
+    product = rows.double() @ weight.widened().double().T + (0 if weight.bias is None else weight.bias.double())
+    return torch.nn.functional.gelu(product, approximate="tanh") if gelu else product
+
+
+def rounding(dtype):
+    return torch.finfo(dtype).eps / 2
+
+
+def dense(dtype):
+    return Weight(noise(WIDTH, WIDTH, dtype=dtype, scale=WIDTH**-0.5), noise(WIDTH, dtype=dtype))
+
+
+@pytest.mark.parametrize(("batch", "rows"), [(1, 1), (1, 6), (2, 65)])
+@pytest.mark.parametrize("dtype", HALVES)
+def test_text_qkv_lands_in_the_joint_buffers_in_order(dtype, batch, rows):
+    x, weights = noise(batch, rows, WIDTH, dtype=dtype), [dense(dtype) for _ in "qkv"]
+    joint = poisoned(3, batch, rows + 3, WIDTH, dtype=dtype)
+    run_native(text_qkv, x, weights, list(joint[:, :, :rows]))
+    assert joint[:, :, rows:].isnan().all()
+    for weight, out in zip(weights, joint[:, :, :rows], strict=True):
+        assert error(out, exact(x, weight)) < rounding(dtype)
+        alone = poisoned(batch, rows, WIDTH, dtype=dtype)
+        run_native(text_linear, x, [weight], [alone])
+        assert torch.equal(alone, out)
+
+
+@pytest.mark.parametrize(("stored", "scaled"), [(FP8_TYPES[0], False), (FP8_TYPES[0], True), (FP8_TYPES[1], False)])
+def test_text_linear_reads_fp8_weights_as_stored(stored, scaled):
+    dtype = HALVES[-1]
+    x, out = noise(1, 7, WIDTH, dtype=dtype), poisoned(1, 7, WIDTH, dtype=dtype)
+    weight = Weight(*(part.to(stored) for part in dense(dtype)[:2]), noise(1, dtype=torch.float32) if scaled else None)
+    run_native(text_linear, x, [weight], [out], True)
+    assert error(out, exact(x, weight, gelu=True)) < rounding(dtype)
+
+
+def test_text_qkv_multiplies_int8():
+    x = quantized(noise(2, 7, WIDTH), Format.ROTATED_INT8)
+    weights = [quantized_weight(*dense(torch.float16)[:2], Format.ROTATED_INT8) for _ in "qkv"]
+    outs = list(poisoned(3, 2, 7, WIDTH))
+    run_native(text_qkv, x, weights, outs)
+    assert max(error(out, exact(x, weight)) for weight, out in zip(weights, outs, strict=True)) < rounding(torch.half)
+
+
+def test_text_qkv_refuses_layers_of_different_formats():
+    x, weight = noise(1, 2, WIDTH), dense(torch.float16)
+    other = weight._replace(data=weight.data.to(FP8_TYPES[0]))
+    assert "differ" in text_qkv.refusal(x, [weight, other, weight], [x, x, x]).reason
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+@pytest.mark.parametrize("format", [Format.FP8, Format.ROTATED_INT8])
+@pytest.mark.parametrize("tiles", ["this card's", "a consumer card's"])
+def test_gemm_8bit_matches_the_exact_product(monkeypatch, tiles, format, gelu):
+    if tiles == "a consumer card's":
+        tile = gemm_module.tile_for(Card((8, 9), 128))
+        monkeypatch.setattr(gemm_module, "tile_for", lambda gpu: tile)
+    dtype, rows = HALVES[-1], 1157 if ON_GPU else 131
+    x = quantized(noise(2, rows, WIDTH), format)
+    weight, joint = quantized_weight(*dense(dtype)[:2], format), poisoned(2, rows + 7, WIDTH, dtype=dtype)
+    run_native(gemm_8bit, x, weight, joint[:, 6:-1], gelu)
+    assert error(joint[:, 6:-1], exact(x, weight, gelu)) < max(rounding(dtype), 2e-3)  # Hopper sums fp8 in 14 bits
+    assert joint[:, :6].isnan().all()
+    assert joint[:, -1].isnan().all()
+
+
+def test_gemm_8bit_takes_a_plain_fp8_layer_and_gives_zero_rows_the_bias():
+    dtype = HALVES[-1]
+    x, out = noise(1, 5, WIDTH), poisoned(1, 5, WIDTH, dtype=dtype)
+    x[:, 2] = 0
+    x, weight = quantized(x, Format.FP8), Weight(*(part.to(FP8_TYPES[0]) for part in dense(dtype)[:2]))
+    run_native(gemm_8bit, x, weight, out)
+    assert error(out, exact(x, weight)) < max(rounding(dtype), 2e-3)
+    assert torch.equal(out[0, 2], weight.bias.to(dtype))

@@ -1,0 +1,95 @@
+import comfy.model_management
+import comfy.sd
+import pytest
+import torch
+from sampling import HEADS, assert_fast_path, model, moded, sample, states, text
+
+from qwen_fast.model_patch import dual_block, graphs
+from qwen_fast.model_patch.engine import find_engine
+from qwen_fast.model_patch.status import last_status
+from qwen_fast.tools.seeded import seeded_lora
+
+pytestmark = pytest.mark.gpu
+
+
+def engine(patcher):
+    return find_engine(patcher.model.diffusion_model)
+
+
+@pytest.mark.parametrize("native", [True, False])
+@pytest.mark.parametrize("mode", ["exact", "fast"])
+def test_replay_equals_no_replay_for_both_cfg_passes(mode, native):
+    stock = model()
+    expected = [sample(moded(stock, mode, native_kernels=native, cuda_graphs=False), seed=seed) for seed in (1, 2)]
+    ours = moded(stock, mode, native_kernels=native)
+    assert torch.equal(sample(ours, seed=1), expected[0])
+    assert last_status(ours)["graphs"] == {"captures": 4, "replays": 8}
+    assert torch.equal(sample(ours, seed=2), expected[1])
+    assert last_status(ours)["graphs"] == {"captures": 0, "replays": 12}
+
+
+def test_thirty_prompt_lengths_keep_a_bounded_number_of_graphs(monkeypatch):
+    monkeypatch.setattr(graphs, "KEPT", 24)
+    stock = model()
+    ours = moded(stock, "exact")
+    results = []
+    for tokens in range(7, 37):
+        results.append(sample(ours, text(tokens)))
+        assert_fast_path(ours)
+        assert len(engine(ours).graphs) <= 24
+    assert all(torch.equal(sample(stock, text(7 + index)), result) for index, result in enumerate(results))
+
+
+def test_graphs_follow_loras_and_unloading():
+    stock = model()
+    tuned = comfy.sd.load_lora_for_models(stock, None, seeded_lora(2, HEADS), 1.0, 0)[0]
+    expected = [sample(stock), sample(tuned)]
+    ours = [moded(stock, "exact"), moded(tuned, "exact")]
+    for turn in range(6):
+        assert torch.equal(sample(ours[turn % 2]), expected[turn % 2])
+        assert_fast_path(ours[turn % 2])
+        if turn == 3:
+            comfy.model_management.unload_all_models()
+            assert (engine(stock).arena.size, len(engine(stock).graphs)) == (0, 0)
+
+
+def during_capture(monkeypatch, action):
+    feed_forward = dual_block._feed_forward
+
+    def disturbed(plan, streams):
+        feed_forward(plan, streams)
+        if torch.cuda.is_current_stream_capturing():
+            action()
+
+    monkeypatch.setattr(dual_block, "_feed_forward", disturbed)
+
+
+def fail_holding_a_tensor():
+    held = torch.zeros(1000, device="cuda")
+    raise ValueError(f"holding {len(held)} values")
+
+
+@pytest.mark.parametrize("fault", [fail_holding_a_tensor, torch.cuda.synchronize], ids=["error", "invalidated"])
+def test_a_failed_capture_falls_back_and_leaves_cuda_usable(monkeypatch, fault):
+    stock = model()
+    ours, expected = moded(stock, "exact"), sample(stock)
+    with monkeypatch.context() as patched:
+        during_capture(patched, fault)
+        assert torch.equal(sample(ours), expected)
+    assert states(ours)["cuda_graph"] == "fallback"
+    assert "capture failed" in last_status(ours)["features"]["cuda_graph"]["reason"]
+    assert torch.randn(4, device="cuda").isfinite().all()
+    comfy.model_management.unload_all_models()
+    assert torch.equal(sample(ours), expected)
+    assert_fast_path(ours)
+
+
+def test_a_cancel_during_capture_leaves_the_next_image_clean(monkeypatch):
+    stock = model()
+    ours, expected = moded(stock, "exact"), sample(stock)
+    with monkeypatch.context() as patched:
+        during_capture(patched, comfy.model_management.interrupt_current_processing)
+        with pytest.raises(comfy.model_management.InterruptProcessingException):
+            sample(ours)
+    assert torch.equal(sample(ours), expected)
+    assert_fast_path(ours)

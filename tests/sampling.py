@@ -1,0 +1,53 @@
+"""Samples narrow seeded models through ComfyUI's own KSampler, for the tests of model_patch."""
+
+import nodes
+import torch
+from kernel_cases import INTERPRETED, ON_GPU
+
+from qwen_fast.model_patch.attach import with_settings
+from qwen_fast.model_patch.settings import Settings
+from qwen_fast.model_patch.status import last_status
+from qwen_fast.tools.seeded import seeded_conditioning, seeded_latent, seeded_model
+
+NATIVE = ON_GPU or INTERPRETED
+CONTEXT = 64
+HEADS = 4 if ON_GPU else 2
+KERNELS = ("norm_modulate", "qk_norm_rope", "residual_gate")
+
+
+@torch.inference_mode()
+def model(blocks=2, **options):
+    """bf16 as on users' cards, except in Triton's interpreter, which cannot round to it."""
+    options.setdefault("dtype", torch.float16 if INTERPRETED else torch.bfloat16)
+    return seeded_model(blocks, HEADS, context_dim=CONTEXT, **options)
+
+
+def text(tokens=9, seed=0, **options):
+    return seeded_conditioning(tokens, seed, context_dim=CONTEXT, **options)
+
+
+def moded(patcher, mode="fast", **switches):
+    return with_settings(patcher, Settings(mode, **switches))
+
+
+@torch.inference_mode()
+def sample(patcher, positive=None, negative=None, *, size=(64, 48), batch=1, frames=1, steps=3, cfg=3.0, seed=1, sampler="euler"):
+    latent = seeded_latent(*size, batch=batch, frames=frames)
+    positive, negative = positive or text(), negative or text(6, seed=1)
+    return nodes.common_ksampler(patcher, seed, steps, cfg, sampler, "simple", positive, negative, latent)[0]["samples"]
+
+
+def states(patcher):
+    return {name: feature["state"] for name, feature in last_status(patcher)["features"].items()}
+
+
+def assert_fast_path(patcher, graphs=True):
+    """Every block was ours, on native kernels and graphs where there is a card."""
+    status = last_status(patcher)
+    assert status["blocks"]["pack"] > 0, status
+    assert status["blocks"]["stock"] == 0, status
+    if not INTERPRETED:
+        assert all(states(patcher)[name] == ("active" if ON_GPU else "fallback") for name in KERNELS), status
+    if ON_GPU and graphs:
+        assert states(patcher)["cuda_graph"] == "active", status
+        assert status["graphs"]["replays"] > 0, status
