@@ -32,12 +32,15 @@ class SeededConditioning(io.ComfyNode):  # type: ignore[misc]
                 io.String.Input("method", optional=True, tooltip="The reference method; empty for the model's own."),
                 io.Int.Input("masked", optional=True, min=0, tooltip="How many of the last tokens are masked."),
                 io.Int.Input("zero_rows", optional=True, min=0, tooltip="How many of the first tokens are zero."),
+                io.String.Input("nonce", optional=True, tooltip="Unused. A new value makes the sampler run again."),
             ],
             outputs=[io.Conditioning.Output()],
         )
 
     @classmethod
-    def execute(cls, tokens: int, seed: int, references: str = "", method: str = "", **rows: int) -> Any:
+    def execute(
+        cls, tokens: int, seed: int, references: str = "", method: str = "", nonce: str = "", **rows: int
+    ) -> Any:
         sides = (size.split("x") for size in references.split(",") if size)
         sizes = [(int(width), int(height)) for width, height in sides]
         return io.NodeOutput(seeded_conditioning(tokens, seed, references=sizes, method=method or None, **rows))

@@ -1,6 +1,7 @@
 """The API workflow in a real server: Qwen Fast Loader, Speed Mode, Fast Sampler, Kernel Status."""
 
 import json
+import uuid
 
 import pytest
 import torch
@@ -23,7 +24,8 @@ def workflow(model_file, on_gpu):
             model = flow.speed_mode(model, mode, **(switches or {}))
         side = 256 if on_gpu else 32
         defaults = {"latent_image": flow.empty_latent(side, side), "steps": STEPS, "cfg": 2.5}
-        latent = flow.sample(model, sampler, **defaults | sampling)
+        positive = flow.conditioning("positive", tokens=16, seed=1, nonce=uuid.uuid4().hex)
+        latent = flow.sample(model, sampler, positive=positive, **defaults | sampling)
         flow.sink(latent, save=True)
         if mode is not None or loader == "QwenFastLoader":
             flow.status(model, latent)
@@ -104,7 +106,8 @@ def test_the_loader_alone_gives_mode_fast(client, workflow, fast):
 
 
 def test_a_cached_sampler_still_reports(client, workflow):
-    first, again = (client.run(workflow("fast", seed=7, steps=1)) for _ in range(2))
+    flow = workflow("fast", steps=1)
+    first, again = client.run(flow), client.run(flow)
     assert "sampler" in again.cached
     assert "status" not in again.cached
     assert again.status("sampler") == first.status("sampler")
@@ -126,7 +129,7 @@ def test_a_cancelled_run_leaves_no_trace(client, workflow, stock):
 
 @pytest.mark.parametrize("cache", [False, True])
 def test_results_are_the_same_after_freeing(client, workflow, fast, cache):
-    client.run(workflow("fast", seed=11, steps=1))
+    client.run(workflow("fast", steps=1))
     client.free(cache)
     result = client.run(workflow("fast"))
     assert ("loader" in result.cached) != cache

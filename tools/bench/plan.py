@@ -1,6 +1,7 @@
 """What can be measured: jobs, columns, and the workflow for one of each."""
 
 import itertools
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,7 +97,7 @@ def add_sampling(
     latent = flow.sample(
         model,
         column.sampler,
-        positive=flow.conditioning("positive", tokens, seed, **edit),
+        positive=flow.conditioning("positive", tokens, seed, nonce=uuid.uuid4().hex, **edit),
         negative=flow.conditioning("negative", NEGATIVE_TOKENS, **edit),
         latent_image=flow.add("start", "StartProfile", latent=empty, profiler=profiler) if profiler else empty,
         seed=seed,
