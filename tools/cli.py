@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from . import demo
 from .bench import command as bench
 from .host import ToolError
+from .qwen_image21 import bench as bench21
 
-COMMANDS = {"demo": demo, "bench": bench}
+COMMANDS = {"demo": demo, "bench": bench, "bench-2.1": bench21}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
