@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-__all__ = ["INTERPRETED", "Card", "KernelError", "Refusal", "card", "device_refusal", "jit", "launch", "tl", "triton"]
-
 try:
     import triton
-    import triton.language as tl
+    from triton import language
 except Exception:  # A broken install raises more than ImportError.
-    triton = tl = None
+    triton = language = None
 
+tl: Any = language
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 OLDEST_TRITON = (3, 5)
 OLDEST_CARD = (8, 0)
+PTX = None if tl is None else tl.constexpr(not INTERPRETED)  # whether kernels may hold inline assembly
 TRITON_PACKAGE = "triton-windows" if sys.platform == "win32" else "triton"
 
 
@@ -92,6 +92,13 @@ def build_refusal(error: KernelError) -> Refusal:
 def jit(*lengths: str) -> Callable[[Callable[..., Any]], Any]:
     """`triton.jit`, where the named arguments may change without a recompile. Harmless without Triton."""
     return lambda function: function if triton is None else triton.jit(function, do_not_specialize=list(lengths))
+
+
+def descriptor(tensor: torch.Tensor, *tile: int) -> Any:
+    """Lets a kernel move tiles with Hopper's tensor memory accelerator, which reads zeros past the edge."""
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    return TensorDescriptor.from_tensor(tensor, list(tile))
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

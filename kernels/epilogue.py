@@ -5,11 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .backend import INTERPRETED, jit, tl
+from .backend import PTX, jit, tl
 from .formats import Quantized, Weight, decode
-
-# Kernels may read only globals that are constexpr. The interpreter cannot run PTX.
-HARDWARE_TANH = None if tl is None else tl.constexpr(not INTERPRETED)
 
 
 def linear(x: Tensor | Quantized, weight: Weight, out: Tensor, gelu: bool) -> None:
@@ -45,7 +42,7 @@ def finish(
 def gelu_tanh(x: tl.tensor, ROUGH: tl.constexpr) -> tl.tensor:
     """ROUGH takes the card's tanh, good to 11 bits, for results that are about to be cut to 8."""
     inner = x * (0.7978845608028654 + 0.035677408136300125 * x * x)
-    if ROUGH and HARDWARE_TANH:
+    if ROUGH and PTX:
         tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [inner], tl.float32, True, 1)
         result = 0.5 * x * tanh + 0.5 * x
     else:

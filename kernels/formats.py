@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .backend import jit, tl
+from .backend import PTX, jit, tl
 
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 ROTATION_GROUP = 256
@@ -86,3 +86,22 @@ def decode(stored: tl.tensor) -> tl.tensor:
     elif stored.dtype == tl.uint8:
         stored = (stored.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
     return stored
+
+
+@jit()
+def decode_as(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`decode`, then a cast. The usual case works on two values at once, since it bounds the text stream's speed."""
+    if PTX and stored.dtype == tl.int8 and dtype == tl.bfloat16:
+        # Sign-extend each byte, move it to bf16's bit positions, and multiply by 2**120.
+        code: tl.constexpr = """{
+            .reg .b32 low, high, factor, zero;
+            mov.b32 factor, 0x7B807B80;          mov.b32 zero, 0x80008000;
+            prmt.b32 low, $2, 0, 0x9180;         prmt.b32 high, $2, 0, 0xB3A2;
+            shl.b32 low, low, 4;                 shl.b32 high, high, 4;
+            and.b32 low, low, 0x87F087F0;        and.b32 high, high, 0x87F087F0;
+            fma.rn.bf16x2 $0, low, factor, zero; fma.rn.bf16x2 $1, high, factor, zero;
+        }"""
+        values = tl.inline_asm_elementwise(code, "=r,=r,r", [stored], tl.bfloat16, True, 4)
+    else:
+        values = decode(stored).to(dtype)
+    return values

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from . import epilogue
-from .backend import Card, Refusal, card, jit, launch, tl
+from .backend import Card, Refusal, card, descriptor, jit, launch, tl
 from .epilogue import finish, gelu_tanh
-from .formats import Quantized, Weight
+from .formats import Quantized, Weight, as_bits
 from .operation import Operation, ceil_div, half_refusal, rows_refusal
 
 
@@ -19,15 +19,12 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    tma: bool  # copy through Hopper's tensor memory accelerator
-    resident: int = 0
-    flatten: bool = False
-    specialize: bool = False
+    tma: bool  # one program stays on each processor, fed by Hopper's tensor memory accelerator
 
 
 def tile_for(gpu: Card) -> Tile:
     """A table, not a timing: the same card always adds up in the same order. Consumer cards share 99 KiB."""
-    return Tile(128, 256, 128, 8, 3, True, 1, True) if gpu.hopper else Tile(128, 128, 64, 4, 4, False)
+    return Tile(128, 256, 128, 8, 3, True) if gpu.hopper else Tile(128, 128, 64, 4, 4, False)
 
 
 def reference(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:
@@ -47,14 +44,14 @@ def refusal(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> Re
 
 
 @jit("x_scale", "rows")
-def _kernel(
+def _gemm_8bit(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, x_scale: tl.tensor, weight_scale: tl.tensor, bias: tl.tensor,
     x_row: tl.tensor, out_row: tl.tensor, rows: tl.tensor, width: tl.tensor, depth: tl.tensor,
     ROW_SCALES: tl.constexpr, GELU: tl.constexpr, INTEGER: tl.constexpr, TMA: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, FLATTEN: tl.constexpr, WS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     down, across = tl.cdiv(rows, ROWS), width // COLUMNS
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=FLATTEN, warp_specialize=WS):
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=TMA):
         # Tiles go down bands of eight, so that those in flight share their operands in the L2 cache.
         band = tile // (8 * across) * 8
         height = tl.minimum(down - band, 8)
@@ -80,15 +77,7 @@ def _kernel(
             tl.store(out + row.to(tl.int64) * out_row + column, result.to(out.dtype.element_ty), row < rows)
 
 
-def _descriptor(tensor: Tensor, *block: int) -> Any:
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    return TensorDescriptor.from_tensor(tensor, list(block))
-
-
 def native(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:
-    from .formats import as_bits
-
     gpu = card(out.device)
     tile = tile_for(gpu)
     rows, (width, depth) = out.shape[1], weight.data.shape
@@ -97,15 +86,15 @@ def native(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> Non
         operands = (tokens, weight.data, result)
         if tile.tma:
             operands = (
-                _descriptor(tokens, tile.rows, tile.depth),
-                _descriptor(weight.data, tile.columns, tile.depth),
-                _descriptor(result, tile.rows, tile.columns),
+                descriptor(tokens, tile.rows, tile.depth),
+                descriptor(weight.data, tile.columns, tile.depth),
+                descriptor(result, tile.rows, tile.columns),
             )
         launch(
-            _kernel, (min(tiles, gpu.processors * tile.resident) if tile.resident else tiles,), *operands, scales, weight.scale,
-            as_bits(weight.bias), tokens.stride(0), result.stride(0), rows, width, depth,
+            _gemm_8bit, (min(tiles, gpu.processors) if tile.tma else tiles,), *operands,
+            scales, weight.scale, as_bits(weight.bias), tokens.stride(0), result.stride(0), rows, width, depth,
             epilogue.has_row_scales(weight), gelu, not tokens.dtype.is_floating_point, tile.tma, *tile[:3],
-            tile.flatten, tile.specialize, num_warps=tile.warps, num_stages=tile.stages,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import layer_norm
 
 from . import quantize, residual_gate
 from .backend import Refusal, jit, launch, tl
@@ -21,8 +22,10 @@ def reference(
     """`x` is [B, S, D], and takes `branch` in place. `scale`, `shift` and the gate are [B or 1, 1, D]."""
     if branch is not None:
         residual_gate.reference(x, branch, x)
-    normed = torch.nn.functional.layer_norm(x, x.shape[-1:], eps=eps)
-    modulated = normed * (1 + scale) if shift is None else torch.addcmul(shift, normed, 1 + scale)
+    if shift is None:  # Qwen-Image 2.1, which ComfyUI rounds once
+        modulated = layer_norm(x.float(), x.shape[-1:], eps=eps) * (1 + scale.float())
+    else:
+        modulated = torch.addcmul(shift, layer_norm(x, x.shape[-1:], eps=eps), 1 + scale)
     if isinstance(out, Quantized):
         quantize.reference(modulated, out)
     else:
@@ -89,7 +92,7 @@ def _moments(chunks: tl.tuple, CHUNK: tl.constexpr) -> tl.tuple:
 
 
 @jit("out_scale", "out_scale_batch", "round_product")
-def _kernel(
+def _norm_modulate(
     x: tl.tensor, x_batch: tl.tensor, x_row: tl.tensor,
     update: tl.tensor, update_batch: tl.tensor, update_row: tl.tensor,
     out: tl.tensor, out_batch: tl.tensor, out_row: tl.tensor, out_scale: tl.tensor, out_scale_batch: tl.tensor,
@@ -119,7 +122,7 @@ def _kernel(
         column = index * CHUNK + tl.arange(0, CHUNK)
         normed = (inputs[index].to(tl.float32) - mean) * inverse_deviation
         factor = 1.0 + tl.load(scale + batch * scale_batch + column).to(tl.float32)
-        if shift is None:  # Qwen-Image 2.1, which ComfyUI rounds once
+        if shift is None:
             modulated = normed * factor
         else:  # rounded where eager stores a tensor
             offset = tl.load(shift + batch * shift_batch + column).to(tl.float32)
@@ -152,7 +155,7 @@ def native(
     data, out_scale, out_format = out if isinstance(out, Quantized) else (out, None, None)
     chunk = chunk_of(width, 512)
     launch(
-        _kernel, (rows, batch), *_by_row(x), *_by_row(update), *_by_row(data), *_by_batch(out_scale),
+        _norm_modulate, (rows, batch), *_by_row(x), *_by_row(update), *_by_row(data), *_by_batch(out_scale),
         *_by_batch(gate), *_by_batch(scale), *_by_batch(shift), eps, int(round_product),
         width, chunk, out_format is Format.ROTATED_INT8, num_warps=max(chunk // 256, 1), enable_fp_fusion=False,
     )  # fmt: skip

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .backend import Refusal, jit, launch, tl
+from .formats import FP8_TYPES, as_bits, decode
 from .norm_modulate import quarters
 from .operation import Operation, chunk_of, half_refusal, rows_refusal
 
@@ -28,6 +29,8 @@ class Rope(NamedTuple):
 
 
 class HeadNorms(NamedTuple):
+    """RMSNorm weights, which plain fp8 files store in fp8."""
+
     q: Tensor
     k: Tensor
     eps: float
@@ -46,7 +49,7 @@ def reference(q: Tensor, k: Tensor, norms: HeadNorms, rope: Rope, prefix: Prefix
     """`q` and `k` are [B, S, H * 128]."""
     for x, weight in ((q, norms.q), (k, norms.k)):
         heads = x.unflatten(-1, (-1, weight.numel())).transpose(1, 2)
-        normed = torch.nn.functional.rms_norm(heads.contiguous(), weight.shape, weight, norms.eps)
+        normed = torch.nn.functional.rms_norm(heads.contiguous(), weight.shape, weight.to(x.dtype), norms.eps)
         heads.copy_(rope.eager(normed, rope.table.unsqueeze(1)))
     if prefix is not None:
         prefix.k_out.copy_(prefix.k)
@@ -54,14 +57,14 @@ def reference(q: Tensor, k: Tensor, norms: HeadNorms, rope: Rope, prefix: Prefix
 
 
 def refusal(q: Tensor, k: Tensor, norms: HeadNorms, rope: Rope, prefix: Prefix | None = None) -> Refusal | None:
-    operands = (q, k, norms.q, norms.k, *(prefix or ()))
+    operands = (q, k, *(weight for weight in norms[:2] if weight.dtype not in FP8_TYPES), *(prefix or ()))
     if refused := half_refusal(*operands) or rows_refusal(*operands):
         return refused
     if norms.q.numel() != HEAD_WIDTH:
         return Refusal(f"heads are {norms.q.numel()} wide, and the kernel takes {HEAD_WIDTH}")
     if rope.table.shape[1:] != (q.shape[1], HEAD_WIDTH // 2, 2, 2) or rope.table.stride()[2:] != (4, 2, 1):
         return Refusal("the RoPE table has an unknown layout")
-    if prefix and (prefix.k.stride() != prefix.v.stride() or not k.stride() == prefix.k_out.stride() == prefix.v_out.stride()):
+    if prefix and [x.stride() for x in prefix[1:]] != [prefix.k.stride(), k.stride(), k.stride()]:
         return Refusal("keys and values differ in layout")
     return None
 
@@ -94,7 +97,7 @@ def _norm_rope(
     total = squares[0] + squares[1] + squares[2] + squares[3]
     for level in tl.static_range(5):
         total = tl.sum(tl.reshape(total, (HEADS, 2, 16 >> level)), 1)
-    normed = (weight.to(tl.float32) * (tl.rsqrt(total * (1.0 / 128) + eps) * wide)).to(x.dtype)
+    normed = (decode(weight).to(tl.float32) * (tl.rsqrt(total * (1.0 / 128) + eps) * wide)).to(x.dtype)
     first, second = tl.split(tl.reshape(normed, (HEADS, 64, 2)))
     real = _combine(matrix[0], first, matrix[1], second, HALF_FMA)
     imaginary = _combine(matrix[2], first, matrix[3], second, HALF_FMA)
@@ -110,7 +113,7 @@ def _load_matrices(table: tl.tensor, across: tl.tensor, HEADS: tl.constexpr) -> 
 
 
 @jit("rows")
-def _kernel(
+def _qk_norm_rope(
     q: tl.tensor, q_batch: tl.tensor, q_row: tl.tensor, k: tl.tensor, k_batch: tl.tensor, k_row: tl.tensor,
     table: tl.tensor, table_batch: tl.tensor, table_row: tl.tensor,
     q_weight: tl.tensor, k_weight: tl.tensor, eps: tl.tensor, rows: tl.tensor,
@@ -144,8 +147,9 @@ def native(q: Tensor, k: Tensor, norms: HeadNorms, rope: Rope, prefix: Prefix | 
     table = rope.table.expand(batch, -1, -1, -1, -1)
     packing = (*prefix, *prefix.k.stride()[:2]) if prefix else (None, None, None, None, 0, 0)
     launch(
-        _kernel, ((rows + (prefix.k.shape[1] if prefix else 0)) * groups, batch),
-        q, *q.stride()[:2], k, *k.stride()[:2], table, *table.stride()[:2], *norms, rows, *packing,
+        _qk_norm_rope, ((rows + (prefix.k.shape[1] if prefix else 0)) * groups, batch),
+        q, *q.stride()[:2], k, *k.stride()[:2], table, *table.stride()[:2],
+        as_bits(norms.q), as_bits(norms.k), norms.eps, rows, *packing,
         groups, heads, rope.half_fma and table.dtype == q.dtype, num_warps=max(heads // 4, 1), enable_fp_fusion=False,
     )  # fmt: skip
 

@@ -73,7 +73,7 @@ def store_quantized(
 
 
 @jit("out_scale", "scale_batch")
-def _kernel(
+def _quantize(
     x: tl.tensor, x_batch: tl.tensor, x_row: tl.tensor,
     out: tl.tensor, out_batch: tl.tensor, out_row: tl.tensor, out_scale: tl.tensor, scale_batch: tl.tensor,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROTATE: tl.constexpr,
@@ -91,7 +91,7 @@ def native(x: Tensor, out: Quantized) -> None:
     batch, rows, width = x.shape
     chunk = chunk_of(width, 1024 if width <= 4096 else 2048)
     launch(
-        _kernel, (rows, batch), x, *x.stride()[:2], out.data, *out.data.stride()[:2], out.scale, out.scale.stride(0),
+        _quantize, (rows, batch), x, *x.stride()[:2], out.data, *out.data.stride()[:2], out.scale, out.scale.stride(0),
         width, chunk, out.format is Format.ROTATED_INT8, num_warps=chunk // 256,
     )  # fmt: skip
 

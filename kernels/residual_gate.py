@@ -43,7 +43,7 @@ def add_gated(residual: tl.tensor, update: tl.tensor, gate: tl.tensor, round_pro
 
 
 @jit("rows", "round_product")
-def _kernel(
+def _residual_gate(
     residual: tl.tensor, residual_batch: tl.tensor, residual_row: tl.tensor, residual_column: tl.tensor,
     update: tl.tensor, update_batch: tl.tensor, update_row: tl.tensor, update_column: tl.tensor,
     gate: tl.tensor, gate_batch: tl.tensor, gate_row: tl.tensor, gate_column: tl.tensor,
@@ -70,7 +70,7 @@ def native(residual: Tensor, branch: Gated, out: Tensor) -> None:
     operands = (residual, branch.update, branch.gate.expand_as(residual), out)
     strided = [part for tensor in operands for part in (tensor, *tensor.stride())]
     grid = (ceil_div(rows, tile[0]) * ceil_div(width, tile[1]), batch)
-    launch(_kernel, grid, *strided, rows, width, int(branch.round_product), *tile)
+    launch(_residual_gate, grid, *strided, rows, width, int(branch.round_product), *tile)
 
 
 residual_gate = Operation("residual_gate", reference, refusal, native)

@@ -28,7 +28,7 @@ def refusal(gate: Tensor, up: Tensor, out: Tensor | Quantized) -> Refusal | None
 
 
 @jit("out_scale", "scale_batch")
-def _kernel(
+def _swiglu(
     gate: tl.tensor, gate_batch: tl.tensor, gate_row: tl.tensor, up: tl.tensor, up_batch: tl.tensor, up_row: tl.tensor,
     out: tl.tensor, out_batch: tl.tensor, out_row: tl.tensor, out_scale: tl.tensor, scale_batch: tl.tensor,
     WIDTH: tl.constexpr, CHUNK: tl.constexpr, ROTATE: tl.constexpr,
@@ -55,7 +55,7 @@ def native(gate: Tensor, up: Tensor, out: Tensor | Quantized) -> None:
     strided = [part for tensor in (gate, up, data) for part in (tensor, *tensor.stride()[:2])]
     chunk = chunk_of(width, 4096)
     launch(
-        _kernel, (rows, batch), *strided, out_scale, 0 if out_scale is None else out_scale.stride(0),
+        _swiglu, (rows, batch), *strided, out_scale, 0 if out_scale is None else out_scale.stride(0),
         width, chunk, out_format is Format.ROTATED_INT8, num_warps=chunk // 256,
     )  # fmt: skip
 

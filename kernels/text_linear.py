@@ -9,13 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from . import epilogue
-from .backend import Refusal, card, jit, launch, tl
+from .backend import Refusal, jit, launch, tl
 from .epilogue import finish, gelu_tanh
-from .formats import FP8_TYPES, Quantized, Weight, as_bits, decode
+from .formats import FP8_TYPES, Quantized, Weight, as_bits, decode_as
 from .operation import Operation, ceil_div, half_refusal, rows_refusal
 
 ROWS, COLUMNS, DEPTH = 64, 64, 128
@@ -56,7 +55,7 @@ def _pick(layer: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tenso
 
 
 @jit("x_scale", "x_scale_batch", "rows", "gelu")
-def _kernel(
+def _text_linear(
     x: tl.tensor, x_batch: tl.tensor, x_row: tl.tensor, x_scale: tl.tensor, x_scale_batch: tl.tensor,
     weight: tl.tensor, bias: tl.tensor, scale: tl.tensor, out: tl.tensor,
     weight_1: tl.tensor, bias_1: tl.tensor, scale_1: tl.tensor, out_1: tl.tensor,
@@ -82,7 +81,7 @@ def _kernel(
         tokens = tl.load(x + start, row < rows, 0.0)
         matrix = tl.load(weight + start)
         if x_scale is None:
-            matrix = decode(matrix).to(tokens.dtype)
+            matrix = decode_as(matrix, tokens.dtype)
         total = tl.dot(matrix, tokens, total, out_dtype=total.dtype)
     if x_scale is not None:
         x_scale = tl.load(x_scale + batch * x_scale_batch + row, row < rows)
@@ -96,20 +95,17 @@ def native(x: Tensor | Quantized, weights: Sequence[Weight], outs: Sequence[Tens
     data, x_scale = x[:2] if isinstance(x, Quantized) else (x, None)
     batch, rows, depth = data.shape
     width = outs[0].shape[-1]
+    step, stages = (DEPTH, 4) if weights[0].data.itemsize == 1 else (DEPTH // 2, 6)  # 96 KiB of shared memory at most
     layers = [
         (weight.data if x_scale is not None else as_bits(weight.data), as_bits(weight.bias), weight.scale, out)
         for weight, out in zip(weights, outs, strict=True)
     ]
     launch(
-        _kernel, (ceil_div(rows, ROWS), len(layers) * width // COLUMNS, batch),
+        _text_linear, (ceil_div(rows, ROWS), len(layers) * width // COLUMNS, batch),
         data, *data.stride()[:2], x_scale, 0 if x_scale is None else x_scale.stride(0),
         *(part for layer in (layers * 3)[:3] for part in layer), *outs[0].stride()[:2], rows, width, depth, int(gelu),
-        epilogue.has_row_scales(weights[0]), ROWS, COLUMNS, DEPTH, num_stages=_stages(data.device),
+        epilogue.has_row_scales(weights[0]), ROWS, COLUMNS, step, num_stages=stages,
     )  # fmt: skip
-
-
-def _stages(device: torch.device) -> int:
-    return 3 if card(device).hopper else 3
 
 
 text_linear = Operation("text_linear", reference, refusal, native)

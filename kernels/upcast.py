@@ -24,7 +24,7 @@ def refusal(weight: Weight, out: Tensor) -> Refusal | None:
 
 
 @jit()
-def _kernel(
+def _upcast(
     stored: tl.tensor, scale: tl.tensor, out: tl.tensor, width: tl.tensor, ROW_SCALES: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -38,7 +38,7 @@ def _kernel(
 def native(weight: Weight, out: Tensor) -> None:
     rows, width = weight.data.shape
     row_scales = int(weight.scale is not None and weight.scale.numel() > 1)
-    launch(_kernel, (rows, ceil_div(width, BLOCK)), as_bits(weight.data), weight.scale, out, width, row_scales, BLOCK)
+    launch(_upcast, (rows, ceil_div(width, BLOCK)), as_bits(weight.data), weight.scale, out, width, row_scales, BLOCK)
 
 
 upcast = Operation("weight_upcast", reference, refusal, native)

@@ -38,14 +38,16 @@ class Arena:
         self._views.clear()
 
     def clear(self) -> None:
+        self._announce_move()
+        self._buffers.clear()
+
+    def _announce_move(self) -> None:
         self._on_move()
         self._views.clear()
-        self._buffers.clear()
 
     def _buffer(self, name: str, size: int) -> Tensor:
         if name in self._buffers and len(self._buffers[name]) < size:
-            self._on_move()
-            self._views.clear()
+            self._announce_move()
             del self._buffers[name]
         if name not in self._buffers:
             # With some room to spare, so that a slightly longer prompt moves nothing.

@@ -5,46 +5,50 @@ from typing import Any
 
 import comfy.ldm.modules.attention
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..kernels.backend import card
-from ..kernels.dispatch import Dispatcher
+from ..kernels.attention import attention
 from .host import Options
+from .plan import Plan
 
 # Asked for by name, because ComfyUI leaves PyTorch's order with flash first.
 CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+LONGEST_UNPLANNED = 9000  # beyond this, one forward on our kernel loses more than cuDNN's planning takes
 
 
 class Attention:
-    """One block's attention for one call. `host` is the function that stock would use."""
+    """Attention over fixed [B, S, H * D] buffers. `host` is the function that stock would call."""
 
-    def __init__(self, ops: Dispatcher, host: Callable[..., Tensor], module: Any, options: Options) -> None:
-        self._ops, self._host, self._heads = ops, host, module.heads
-        self._arguments: dict[str, Any] = {"transformer_options": options}
-        preferred: nn.Module | None = module._modules.get("comfy_attention")
-        if preferred is not None:
-            self._arguments["preferred_attention"] = preferred
-        self.chosen = (
-            host is not comfy.ldm.modules.attention.attention_pytorch
-            or "optimized_attention_override" in options
-            or getattr(preferred, "function", None) is not None
-        )
+    def __init__(
+        self, plan: Plan, host: Callable[..., Tensor], heads: int, options: Options, qkv_out: tuple[Tensor, ...]
+    ) -> None:
+        self._plan, self._host, self._heads, self._options = plan, host, heads, options
+        self._q, self._k, self._v, self._out = qkv_out
+        *self._by_head, self._out_by_head = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in qkv_out)
+        self._shape = (*self._q.shape, self._k.shape[1])
+        self.chosen = host is not comfy.ldm.modules.attention.attention_pytorch or "optimized_attention_override" in options
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Takes and returns [B, S, H * D]."""
-        q, k, v = (x.unflatten(-1, (self._heads, -1)).transpose(1, 2) for x in (q, k, v))
-        if self.chosen:  # foreign code may keep what it is given, and our buffers are about to be reused
-            q, k, v = (x.clone(memory_format=torch.contiguous_format) for x in (q, k, v))
-        elif mask is None and "attention" not in self._ops.off:
+    def __call__(self, module: Any, last_block: bool, mask: Tensor | None = None) -> None:
+        """cuDNN keeps the CPU busy for 40 ms or more at each new length, while the card would have nothing to do.
+
+        So a run's first forward uses our kernel up to its last block, and cuDNN plans while those blocks compute.
+        This holds whether or not a plan is cached, so the result never depends on earlier prompts.
+        """
+        ops, preferred = self._plan.ops, module._modules.get("comfy_attention")
+        if self.chosen or getattr(preferred, "function", None) or mask is not None or "attention" in ops.off:
+            self.as_stock(module, mask)
+            return
+        if last_block or self._shape[-1] > LONGEST_UNPLANNED:
+            self._plan.attended.add(self._shape)
+        if self._shape in self._plan.attended or not ops.attempt(attention, self._q, self._k, self._v, self._heads, self._out):
             with sdpa_kernel(CUDNN_FIRST, set_priority=True):
-                out = torch.nn.functional.scaled_dot_product_attention(q, k, v)
-            self._ops.count("attention")
-            return out.transpose(1, 2).flatten(2)
-        return self._host(q, k, v, self._heads, mask, skip_reshape=True, **self._arguments)
+                self._out_by_head.copy_(torch.nn.functional.scaled_dot_product_attention(*self._by_head))
+            ops.count("attention")
 
-
-def reason_to_keep_host(device: torch.device) -> str | None:
-    if device.type == "cuda" and card(device).hopper:
-        return None
-    return "ComfyUI's own back end is kept on this card; cuDNN is measured to be faster on Hopper only"
+    def as_stock(self, module: Any, mask: Tensor | None = None) -> None:
+        preferred, operands = module._modules.get("comfy_attention"), self._by_head
+        arguments = {"transformer_options": self._options} | ({} if preferred is None else {"preferred_attention": preferred})
+        if self.chosen:  # foreign code may keep what it is given, and our buffers are about to be reused
+            operands = [x.clone(memory_format=torch.contiguous_format) for x in operands]
+        self._out.copy_(self._host(*operands, self._heads, mask, skip_reshape=True, **arguments))

@@ -45,7 +45,7 @@ def first_use(
     stock: Callable[[], Outputs],
     layers: Sequence[Layer],
     eight_bit: bool,
-) -> Outputs | None:
+) -> Outputs | Refusal:
     """Runs both and records the verdict on `kind`. Returns our outputs if they stand.
 
     Both callables must leave `given` intact and return tensors of their own. `layers` are the host's.
@@ -58,8 +58,8 @@ def first_use(
         raise
     except Exception as error:
         stock()  # if the input is at fault, this raises the error that the user would get without us
-        plan.engine.verdicts[kind] = Refusal(f"the fast block failed ({type(error).__name__}: {error})", UPDATE)
-        return None
+        failure = plan.engine.verdicts[kind] = Refusal(f"the fast block failed ({error!r})", UPDATE)
+        return failure
 
     with plan.checking():
         with _unclamped([] if plan.stock_arithmetic or not eight_bit else layers):
@@ -68,8 +68,8 @@ def first_use(
             # A LoRA on an 8-bit layer is rounded only after the call that loads it, so a second try may agree.
             verdict = _verdict(plan, outputs, expected, given, eight_bit)
             plan.engine.verdicts[kind] = verdict and _verdict(plan, ours(), expected, given, eight_bit)
-    if plan.engine.verdicts.get(kind):
-        return None
+    if refusal := plan.engine.verdicts.get(kind):
+        return refusal
     plan.ops.add(tally)
     return outputs
 

@@ -1,112 +1,89 @@
 """The 20B model's block. Text and image have their own weights, and meet in one attention."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..kernels.formats import Quantized
 from ..kernels.norm_modulate import norm_modulate
-from ..kernels.qk_norm_rope import HeadNorms, Rope, qk_norm_rope
+from ..kernels.qk_norm_rope import HeadNorms, qk_norm_rope
 from ..kernels.residual_gate import Gated, residual_gate
+from .dual_frame import Frame, Stream
 from .linear import Linear
-from .plan import Plan
+from .plan import Plan, Stage
 from .weights import leased
 
 
 class StreamLayers(NamedTuple):
-    qkv: tuple[Linear, ...]
+    qkv: tuple[Linear, Linear, Linear]
     out: Linear
-    mlp: tuple[Linear, ...]
+    mlp_in: Linear
+    mlp_out: Linear
     norm_q: Any
     norm_k: Any
-    eps: tuple[float, float]  # of the LayerNorms before attention and before the MLP
-    hidden_width: int
+    attention_eps: float
+    mlp_eps: float
 
 
-class Modulated(NamedTuple):
-    """A run of rows and what modulates them, each [B, 1, D]."""
-
-    rows: slice
-    attention_shift: Tensor
-    attention_scale: Tensor
-    attention_gate: Tensor
-    mlp_shift: Tensor
-    mlp_scale: Tensor
-    mlp_gate: Tensor
-
-
-class Stream(NamedTuple):
-    name: str  # "text" or "image"
-    layers: StreamLayers
-    x: Tensor  # the residual stream, in the arena
-    update: Tensor  # takes the attention's output, then the MLP's
-    span: slice  # its rows in the joint sequence
-    parts: Callable[[], list[Modulated]]  # two when references sit at timestep zero
+class Block(NamedTuple):
+    number: int
+    module: Any
+    text: StreamLayers
+    image: StreamLayers
+    before: Stage  # attention
+    after: Stage
+    own_layers: list[nn.Module]  # the host's, even where we run a copy
+    kind: int  # stands for the layers' formats
+    coarse: bool
 
 
-def forward(
-    plan: Plan, key: object, text: Stream, image: Stream, rope: Rope, attend: Callable[[Tensor, Tensor, Tensor], Tensor]
-) -> None:
-    """Updates both streams in place.
+def forward(plan: Plan, block: Block, frame: Frame) -> None:
+    """Updates both of the frame's streams in place.
 
-    Attention stays outside the two graphs. It allocates, which is unsafe to capture under dynamic VRAM, and it is
-    where users plug in code of their own.
+    Attention stays between the two graphs. It allocates, which is unsafe to capture under dynamic VRAM; it is
+    where users plug in code of their own; and only it needs the prompt's true length.
     """
-    streams = (text, image)
-    batch, _, width = image.x.shape
-    joint = plan.arena.take("qkv", (3, batch, image.span.stop, width), plan.dtype)
-
-    before = plan.stage((key, "qkv"), (*text.layers.qkv, *image.layers.qkv), partial(_project, plan, streams, joint))
-    q, k, v = joint
-    for stream in streams:
-        _rotate(plan, stream, q, k, rope)
-    attended = attend(q, k, v)
-    for stream in streams:
-        plan.products.apply(stream.layers.out, attended[:, stream.span], stream.update)
-    after = plan.stage((key, "mlp"), (*text.layers.mlp, *image.layers.mlp), partial(_feed_forward, plan, streams))
+    key = (block.number, block.kind, frame.key)
+    before = plan.replay((key, "before"), block.before, lambda: _project(plan, block, frame))
+    frame.attention(block.module._modules["attn"], block.number == frame.last_block, frame.mask)
+    after = plan.replay((key, "after"), block.after, lambda: _feed_forward(plan, block, frame))
     plan.count_block(before, after)
 
 
-def _project(plan: Plan, streams: tuple[Stream, Stream], joint: Tensor) -> None:
-    for stream in streams:
-        x, layers = stream.x, stream.layers
-        normed = plan.products.input_for(layers.qkv, x, "normed")
-        for part in stream.parts():
-            out = _rows(normed, part.rows)
-            plan.ops.run(norm_modulate, x[:, part.rows], part.attention_scale, part.attention_shift, layers.eps[0], out)
-        outs = joint[:, :, stream.span].unbind()
-        if stream.name == "text":
-            plan.products.apply_text_qkv(layers.qkv, normed, outs)
+def _project(plan: Plan, block: Block, frame: Frame) -> None:
+    for stream, layers in ((frame.text, block.text), (frame.image, block.image)):
+        normed = plan.products.input_for(layers.qkv, stream.x, "normed")
+        for rows, (shift, scale, *_) in stream.modulation(block.number):
+            plan.ops.run(norm_modulate, stream.x[:, rows], scale, shift, layers.attention_eps, _rows(normed, rows))
+        if stream is frame.text:
+            plan.products.apply_text_qkv(layers.qkv, normed, stream.qkv)
         else:
-            for layer, projected in zip(layers.qkv, outs, strict=True):
-                plan.products.apply(layer, normed, projected)
+            for layer, out in zip(layers.qkv, stream.qkv, strict=True):
+                plan.products.apply(layer, normed, out)
+        q, k, _ = stream.qkv
+        with leased(layers.norm_q, q) as q_norm, leased(layers.norm_k, k) as k_norm:
+            plan.ops.run(qk_norm_rope, q, k, HeadNorms(q_norm.data, k_norm.data, layers.norm_q.eps), stream.rope)
 
 
-def _rotate(plan: Plan, stream: Stream, q: Tensor, k: Tensor, rope: Rope) -> None:
-    layers, span = stream.layers, stream.span
-    with leased(layers.norm_q, q) as q_norm, leased(layers.norm_k, k) as k_norm:
-        norms = HeadNorms(q_norm.data.to(q.dtype), k_norm.data.to(k.dtype), layers.norm_q.eps)
-        plan.ops.run(qk_norm_rope, q[:, span], k[:, span], norms, rope._replace(table=rope.table[:, span]))
-
-
-def _feed_forward(plan: Plan, streams: tuple[Stream, Stream]) -> None:
-    for stream in streams:
-        x, update, layers, parts = stream.x, stream.update, stream.layers, stream.parts()
-        # Stock rounds the product on its own for the text attention gate, and for a stream in two parts.
+def _feed_forward(plan: Plan, block: Block, frame: Frame) -> None:
+    for stream, layers in ((frame.text, block.text), (frame.image, block.image)):
+        x, update, parts = stream.x, stream.update, stream.modulation(block.number)
+        # Stock rounds the product on its own for a stream in two parts, and for the text's attention gate.
         split = len(parts) > 1
-        normed = plan.products.input_for(layers.mlp[:1], x, "normed")
-        for part in parts:
-            attention = Gated(update[:, part.rows], part.attention_gate, split or stream.name == "text")
-            out = _rows(normed, part.rows)
-            plan.ops.run(norm_modulate, x[:, part.rows], part.mlp_scale, part.mlp_shift, layers.eps[1], out, attention)
-        hidden = plan.arena.take("hidden", (*x.shape[:2], layers.hidden_width), x.dtype)
-        plan.products.apply(layers.mlp[0], normed, hidden, gelu=True)
-        plan.products.apply(layers.mlp[1], hidden, update)
-        for part in parts:
-            rows = x[:, part.rows]
-            plan.ops.run(residual_gate, rows, Gated(update[:, part.rows], part.mlp_gate, split), rows)
+        plan.products.apply(layers.out, stream.attended, update)
+        normed = plan.products.input_for([layers.mlp_in], x, "normed")
+        for rows, (_, _, gate, shift, scale, _) in parts:
+            attention = Gated(update[:, rows], gate, split or stream is frame.text)
+            plan.ops.run(norm_modulate, x[:, rows], scale, shift, layers.mlp_eps, _rows(normed, rows), attention)
+        hidden = _hidden(plan, stream, layers)
+        plan.products.apply(layers.mlp_in, normed, hidden, gelu=True)
+        plan.products.apply(layers.mlp_out, hidden, update)
+        for rows, (*_, gate) in parts:
+            plan.ops.run(residual_gate, x[:, rows], Gated(update[:, rows], gate, split), x[:, rows])
+
+
+def _hidden(plan: Plan, stream: Stream, layers: StreamLayers) -> Tensor:
+    return plan.arena.take("hidden", (*stream.x.shape[:2], layers.mlp_in.module.out_features), plan.dtype)
 
 
 def _rows(x: Tensor | Quantized, span: slice) -> Tensor | Quantized:

@@ -1,85 +1,57 @@
-"""Binds our block into ComfyUI's own loop over the 20B model, for the length of one forward."""
+"""Puts our block into ComfyUI's own loop over the 20B model, for the length of one forward."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import partial
-from itertools import product
 from typing import Any, NamedTuple
 
 import comfy.model_management
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels.backend import Refusal
-from ..kernels.qk_norm_rope import Rope
-from . import check, dual_block, host, modulation, probes
-from .attention import Attention
-from .dual_block import Modulated, Stream, StreamLayers
-from .linear import Linear
+from . import check, dual_block, dual_layers, host, modulation, probes
+from .dual_block import Block
+from .dual_frame import Call, Frame
 from .overriding import overriding
 from .plan import Plan
-from .precision import Role
 
-TEXT = ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj", "attn.to_add_out", "txt_mlp.net.0.proj", "txt_mlp.net.2")
-IMAGE = ("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "img_mlp.net.0.proj", "img_mlp.net.2")
-BLOCK_HOOKS = ("double_block", "patches_replace.dit")  # these see a block's inputs and outputs
+REPLACEMENTS = "patches_replace.dit"
+BLOCK_HOOKS = ("double_block", REPLACEMENTS)  # these see a block's inputs and outputs
 HONOURED_HOOKS = (*BLOCK_HOOKS, "post_input")
 INEXACT = "this PyTorch or comfy-kitchen rounds differently from the kernel, and mode exact keeps stock's bits"
 
 
-class Call(NamedTuple):
-    """The arguments of ComfyUI's block."""
+class Admitted(NamedTuple):
+    """A call that the fast block can take."""
 
-    hidden_states: Tensor
-    encoder_hidden_states: Tensor
-    encoder_hidden_states_mask: Tensor | None
-    temb: Tensor
-    image_rotary_emb: Tensor
-    transformer_options: host.Options
-    timestep_zero_index: int | None = None
-
-
-class Block(NamedTuple):
-    module: Any
-    text: StreamLayers
-    image: StreamLayers
-    own_layers: list[nn.Module]
-    kind: str  # the layers' formats
-    eight_bit: bool
-
-
-def _role(name: str, index: int, blocks: int) -> Role:
-    if name in TEXT:
-        return Role.TEXT
-    # The MLP's second layer is the one that users report as sensitive, and its inputs are widest at the ends.
-    return Role.FRAGILE if name == IMAGE[-1] and index in (0, blocks - 1) else Role.IMAGE
+    call: Call
+    frame: Frame
+    kind: tuple[object, ...]  # of input, for the first-use check
+    lend: bool  # nobody keeps a block's inputs or outputs, so blocks may pass the arena's own buffers along
+    tabled: bool  # the frame already holds every block's modulation
 
 
 class DualStream:
+    layer_roles = staticmethod(dual_layers.roles)
+    modulation_layers = staticmethod(modulation.layer_names)
+
     def __init__(self, plan: Plan, model: Any) -> None:
         self._plan, self._model = plan, model
         self._home = sys.modules[type(model).__module__]
+        self._count = len(model.transformer_blocks)
         self._blocks: dict[int, Block | Refusal] = {}
         self._modulation = modulation.Modulation(plan, model)
         self._half_fma = self._settle_rounding()
-
-    @staticmethod
-    def layer_roles(model: Any) -> Iterator[tuple[str, Role]]:
-        """Every block's linear layers but modulation."""
-        count = len(model.transformer_blocks)
-        for index, name in product(range(count), (*TEXT, *IMAGE)):
-            yield f"transformer_blocks.{index}.{name}", _role(name, index, count)
-
-    @staticmethod
-    def modulation_layers(model: Any) -> list[str]:
-        indices = range(len(model.transformer_blocks))
-        return [f"transformer_blocks.{index}.{name}" for index, name in product(indices, modulation.LAYERS)]
+        self._trusted = False
+        self._last: Admitted | None = None
 
     def forward(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         blocks = list(self._model.transformer_blocks)
-        # Only the host's own loop is known to drop a block's inputs and outputs at once.
-        trusted = host.is_own_method(self._model, "_forward") and not any(map(host.is_watched, blocks))
-        ours = [(block, partial(self._block, i, block, block.forward, trusted)) for i, block in enumerate(blocks)]
+        # Only the host's own loop is known to leave a block's arguments alone, and to drop its outputs at once.
+        self._trusted = host.is_own_method(self._model, "_forward") and not any(map(host.is_watched, blocks))
+        self._last = None
+        ours = [(block, partial(self._block, index, block, block.forward)) for index, block in enumerate(blocks)]
         with overriding("forward", ours):
             return executor(*args, **kwargs)
 
@@ -94,92 +66,71 @@ class DualStream:
             plan.ops.off["qk_norm_rope"] = INEXACT
         return bool(half_fma)
 
-    def _block(self, index: int, module: Any, stock: Any, trusted: bool, /, *args: Any, **kwargs: Any) -> Any:
+    def _block(self, index: int, module: Any, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         comfy.model_management.throw_exception_if_processing_interrupted()
         if index not in self._blocks:
-            self._blocks[index] = self._bind(index, module, stock)
+            self._blocks[index] = dual_layers.bind(self._plan, index, self._count, module, stock, self._home.__name__)
         block = self._blocks[index]
-        refusal = block if isinstance(block, Refusal) else _call_refusal(self._plan, args, kwargs)
-        if refusal is None and isinstance(block, Block):
-            return self._checked(index, block, partial(stock, **kwargs), Call(**kwargs), trusted)
-        self._plan.ops.count("block", refusal)
-        return stock(*args, **kwargs)
+        outcome = block if isinstance(block, Refusal) else self._checked(block, stock, args, kwargs)
+        if isinstance(outcome, Refusal):
+            self._plan.ops.count("block", outcome)
+            return stock(*args, **kwargs)
+        return outcome
 
-    def _checked(self, index: int, block: Block, stock: Any, call: Call, trusted: bool) -> Any:
-        plan, options = self._plan, call.transformer_options
-        hooks = host.hook_names(options)
-        attention = Attention(plan.ops, self._home.optimized_attention_masked, block.module.attn, options)
-        masked, split = call.encoder_hidden_states_mask is not None, call.timestep_zero_index is not None
-        kind = (plan.signature, block.kind, masked, split, attention.chosen, *hooks)
-        if kind not in plan.engine.verdicts:
-            given = [call.encoder_hidden_states.clone(), call.hidden_states.clone()]
-            call = call._replace(encoder_hidden_states=given[0], hidden_states=given[1])
-            stock = partial(stock, encoder_hidden_states=given[0], hidden_states=given[1])
-            ours = partial(self._run, index, block, call, attention, lend=False)
-            if outputs := check.first_use(plan, kind, given, ours, stock, block.own_layers, block.eight_bit):
-                return outputs
-        if refusal := plan.engine.verdicts[kind]:
-            plan.ops.count("block", refusal)
-            return stock()
-        return self._run(index, block, call, attention, lend=trusted and not any(h in BLOCK_HOOKS for h in hooks))
+    def _admit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Admitted | Refusal:
+        plan, last = self._plan, self._last
+        if refusal := host.argument_refusal(kwargs, Call._fields):
+            return refusal
+        if args or not all(name in kwargs for name in Call._fields[:-1]):
+            return Refusal("the block is called in a way that ComfyUI's own loop does not use", host.UPDATE)
+        call = Call(**kwargs)
+        if last and _continues(last.call, call):
+            return last._replace(call=call)
+        if refusal := _input_refusal(plan, call) or host.hook_refusal(call.transformer_options, HONOURED_HOOKS):
+            return refusal
 
-    def _run(self, index: int, block: Block, call: Call, attention: Attention, lend: bool) -> tuple[Tensor, ...]:
-        """With `lend`, returns the arena's own buffers, which the next block updates in place."""
-        plan, split = self._plan, call.timestep_zero_index
-        (batch, text_rows, _), image_rows = call.encoder_hidden_states.shape, call.hidden_states.shape[1]
-        table = self._modulation.stage(index, block.module, call.temb, batch, call.transformer_options)
-        text = self._stream("text", block.text, call.encoder_hidden_states, 0, partial(_parts, table, 1, batch, None))
-        image = self._stream("image", block.image, call.hidden_states, text_rows, partial(_parts, table, 0, batch, split))
+        hooks = host.hook_names(call.transformer_options)
+        frame = Frame(plan, self._model, self._home, call, self._half_fma)
+        undisturbed = self._trusted and REPLACEMENTS not in hooks  # a replacement may change any argument, in place
+        tabled = undisturbed and self._modulation.usable
+        if tabled:
+            self._modulation.fill(frame.modulation, call.temb, len(call.hidden_states), call.transformer_options)
+        kind = (frame.mask is None, call.timestep_zero_index is None, frame.attention.chosen, tabled, *hooks)
+        lend = self._trusted and not any(hook in BLOCK_HOOKS for hook in hooks)
+        admitted = Admitted(call, frame, kind, lend, tabled)
+        self._last = admitted if undisturbed else None
+        return admitted
 
-        mask = None
-        if call.encoder_hidden_states_mask is not None:
-            mask = text.x.new_zeros(batch, 1, text_rows + image_rows)
-            mask[:, 0, :text_rows] = call.encoder_hidden_states_mask
-        rope = Rope(call.image_rotary_emb[:, 0], self._home.apply_rope1, self._half_fma)
-        key = (index, block.kind, batch, text_rows, image_rows, split)
-        dual_block.forward(plan, key, text, image, rope, partial(attention, mask=mask))
-        return (text.x, image.x) if lend else (text.x.clone(), image.x.clone())
+    def _checked(self, block: Block, stock: Any, args: Any, kwargs: Any) -> Sequence[Tensor] | Refusal:
+        admitted = self._admit(args, kwargs)
+        if isinstance(admitted, Refusal):
+            return admitted
+        plan, call = self._plan, admitted.call
+        kind = (plan.signature, block.kind, admitted.kind)
+        if kind in plan.engine.verdicts:
+            return plan.engine.verdicts[kind] or self._run(block, admitted)
+        given = {name: kwargs[name].clone() for name in ("encoder_hidden_states", "hidden_states")}
+        kwargs.update(given)  # ours may overwrite the originals, which stock still needs if the check fails
+        ours = partial(self._run, block, admitted._replace(call=call._replace(**given), lend=False))
+        inputs = list(given.values())
+        return check.first_use(plan, kind, inputs, ours, partial(stock, **kwargs), block.own_layers, block.coarse)
 
-    def _stream(self, name: str, layers: StreamLayers, given: Tensor, start: int, parts: Any) -> Stream:
-        arena = self._plan.arena
-        x, update = arena.take(name, given.shape, given.dtype), arena.take(f"{name} update", given.shape, given.dtype)
-        if x is not given:
-            x.copy_(given)
-        return Stream(name, layers, x, update, slice(start, start + given.shape[1]), parts)
-
-    def _bind(self, index: int, module: Any, stock: Any) -> Block | Refusal:
-        try:
-            own = {name: module.get_submodule(name) for name in (*TEXT, *IMAGE, *modulation.LAYERS)}
-            if refusal := host.structure_refusal(module, stock, set(own.values()), self._home.__name__):
-                return refusal
-            return self._planned(index, module, own)
-        except AttributeError as error:
-            return Refusal(f"ComfyUI's block has changed ({error})", host.UPDATE)
-
-    def _planned(self, index: int, module: Any, own: dict[str, nn.Module]) -> Block:
-        plan, count, attn = self._plan, len(self._model.transformer_blocks), module.attn
-        fused = TEXT[:3] if plan.settings.fuse_text_qkv else ()
-        layers = [
-            plan.linear(f"transformer_blocks.{index}.{name}", own[name], _role(name, index, count), name in fused)
-            for name in (*TEXT, *IMAGE)
-        ]
-        text = _stream_layers(layers[:6], attn.norm_added_q, attn.norm_added_k, module.txt_norm1, module.txt_norm2)
-        image = _stream_layers(layers[6:], attn.norm_q, attn.norm_k, module.img_norm1, module.img_norm2)
-        kind = repr([layer.kind for layer in layers])
-        return Block(module, text, image, list(own.values()), kind, any(layer.coarse for layer in layers))
+    def _run(self, block: Block, admitted: Admitted) -> Sequence[Tensor]:
+        call, frame = admitted.call, admitted.frame
+        frame.load(call)
+        if not admitted.tabled:
+            frame.modulation[block.number] = modulation.as_stock(block.module, call.temb, len(call.hidden_states))
+        dual_block.forward(self._plan, block, frame)
+        return frame.outputs if admitted.lend else tuple(x.clone() for x in frame.outputs)
 
 
-def _stream_layers(layers: list[Linear], norm_q: Any, norm_k: Any, first: Any, second: Any) -> StreamLayers:
-    q, k, v, out, up, down = layers
-    return StreamLayers((q, k, v), out, (up, down), norm_q, norm_k, (first.eps, second.eps), up.module.out_features)
+def _continues(last: Call, call: Call) -> bool:
+    """Whether `call` is the next block's in the same loop, so that the frame fits it too."""
+    same_streams = all(a.shape == b.shape and a.dtype == b.dtype for a, b in zip(last[:2], call[:2], strict=True))
+    return same_streams and all(a is b for a, b in zip(last[2:], call[2:], strict=True))
 
 
-def _call_refusal(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Refusal | None:
-    if refusal := host.argument_refusal(kwargs, Call._fields):
-        return refusal
-    if args or not all(name in kwargs for name in Call._fields[:-1]):
-        return Refusal("the block is called in a way that ComfyUI's own loop does not use", host.UPDATE)
-    call = Call(**kwargs)
+def _input_refusal(plan: Plan, call: Call) -> Refusal | None:
     image, text, table = call.hidden_states, call.encoder_hidden_states, call.image_rotary_emb
     batch, rows = len(image), image.shape[1] + text.shape[1]
     usual = (
@@ -193,12 +144,4 @@ def _call_refusal(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     )
     if not usual:
         return Refusal("a patch gives the block inputs of unusual shapes or types", "Remove the node that adds it.")
-    if torch.is_grad_enabled():
-        return Refusal("gradients are wanted, and the fast block has none")
-    return host.hook_refusal(call.transformer_options, HONOURED_HOOKS)
-
-
-def _parts(table: Tensor, stream: int, batch: int, split: int | None) -> list[Modulated]:
-    spans = [slice(None)] if split is None else [slice(split), slice(split, None)]
-    halves = table[:, stream].split(batch)
-    return [Modulated(span, *half.split(1, dim=1)) for span, half in zip(spans, halves, strict=False)]
+    return Refusal("gradients are wanted, and the fast block has none") if torch.is_grad_enabled() else None

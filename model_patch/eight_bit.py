@@ -1,8 +1,7 @@
 """The 8-bit copies of mode `8bit`. They form a model of their own, so the user's stays as it is."""
 
 from collections.abc import Hashable
-from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import comfy.lora
 import comfy.model_management
@@ -27,17 +26,15 @@ class Copies:
         self.patcher = kind(QwenFast8bitLayers(self.layers.values()), patcher.load_device, patcher.offload_device)
 
 
-# A MODEL keeps its copies alive for as long as ComfyUI caches it, and MODELs with the same LoRAs share them.
+# MODELs with the same LoRAs share their copies.
 _shared: WeakValueDictionary[Hashable, Copies] = WeakValueDictionary()
-_held: WeakKeyDictionary[Any, dict[torch.device, Copies]] = WeakKeyDictionary()
 
 
-def copies_for(patcher: Patcher, formats: dict[str, Format], holder: Patcher) -> Copies:
+def copies_for(patcher: Patcher, formats: dict[str, Format]) -> Copies:
     key = (id(patcher.model), patcher.patches_uuid, patcher.load_device, *formats.items())
     copies = _shared.get(key)
     if copies is None:
         copies = _shared[key] = Copies(patcher, formats)
-    _held.setdefault(holder, {})[patcher.load_device] = copies
     return copies
 
 

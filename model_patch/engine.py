@@ -20,12 +20,17 @@ class Engine:
         self.device = device
         self.graphs = Graphs(device)
         self.arena = Arena(device, self.graphs.drop)
-        self.modulation: dict[bytes, dict[int, Tensor]] = {}  # by timestep embedding, then by block
+        self.modulation: dict[bytes, Tensor] = {}  # by timestep embedding
         self.modulation_key: Hashable = None  # the weights and arithmetic that made it
         self.verdicts: dict[Hashable, Refusal | None] = {}  # of first-use checks, by kind of input
         self.broken: dict[str, Refusal] = {}
         self.user: int | None = None  # id of the patcher that ran last
         self.running = False
+        self._kinds: dict[Hashable, int] = {}
+
+    def name_kind(self, kind: Hashable) -> int:
+        """A small number for a large description, since it is hashed at every block."""
+        return self._kinds.setdefault(kind, len(self._kinds))
 
     def finish(self) -> None:
         """Ends a run, and bounds what it leaves behind."""

@@ -1,5 +1,6 @@
 """Recognises ComfyUI's own code, and anything else that a fast path would run past without a word."""
 
+import functools
 import importlib
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -40,14 +41,16 @@ def family(model: nn.Module) -> str | None:
     return FAMILIES.get(type(model).__name__)
 
 
+@functools.cache
+def _is_own_function(cls: type, name: str, function: Any) -> bool:
+    source = getattr(function, "__globals__", {}).get("__name__")  # `functools.wraps` cannot disguise this
+    return any(vars(base).get(name) is function and base.__module__ == source for base in cls.__mro__)
+
+
 def is_own_method(owner: object, name: str, method: Any = None) -> bool:
     """Whether a method is still the one in its class's source, with no replacement on the instance or the class."""
     method = method or getattr(owner, name)
-    function = getattr(method, "__func__", None)
-    if function is None or method.__self__ is not owner:
-        return False
-    source = getattr(function, "__globals__", {}).get("__name__")  # `functools.wraps` cannot disguise this
-    return any(vars(cls).get(name) is function and cls.__module__ == source for cls in type(owner).__mro__)
+    return getattr(method, "__self__", None) is owner and _is_own_function(type(owner), name, method.__func__)
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -56,6 +59,13 @@ def is_watched(module: nn.Module) -> bool:
 
 def is_plain(module: nn.Module, packages: tuple[str, ...] = ("comfy.", "torch.")) -> bool:
     return type(module).__module__.startswith(packages) and is_own_method(module, "forward") and not is_watched(module)
+
+
+def submodule(module: Any, name: str) -> Any:
+    """`get_submodule` at a fifth of the cost; a run looks up a thousand layers."""
+    for step in name.split("."):
+        module = module._modules[step]
+    return module
 
 
 def structure_refusal(block: nn.Module, forward: Any, layers: Collection[nn.Module], home: str) -> Refusal | None:
@@ -69,7 +79,7 @@ def structure_refusal(block: nn.Module, forward: Any, layers: Collection[nn.Modu
             continue
         if module._modules:
             waiting += [(f"{name}.{inner}", child) for inner, child in module._modules.items()]
-        if not isinstance(module, nn.ModuleList) and not is_plain(module, ("comfy.", "torch.", home)):
+        if type(module) is not nn.ModuleList and not is_plain(module, ("comfy.", "torch.", home)):
             return Refusal(f"another node pack has replaced or hooked {name} in the block", fix)
     return None
 

@@ -119,6 +119,7 @@ class Products:
             product = out if out.is_contiguous() else self._arena.take("product", out.shape, out.dtype)
             _multiply(x.flatten(0, 1), weight, product.flatten(0, 1))
         else:
+            self._ops.references += 1
             product = torch.nn.functional.linear(x, weight.data, weight.bias)
         _deliver(product, out, gelu)
 

@@ -1,86 +1,66 @@
 """Takes the 20B model's modulation out of the step: it is a third of the weights, and depends on the timestep alone."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import comfy.model_management
 import torch
 from torch import Tensor
 
-from .host import Options
-from .linear import Linear
+from .host import Options, is_plain
 from .placement import is_patched, is_repatched, streams_unrounded
-from .plan import AS_STOCK, Plan
+from .plan import Plan
 from .precision import Role
 from .weights import storage
 
-LAYERS = ("img_mod.1", "txt_mod.1")
-MOST_ROWS = 96  # at 4.4 MB each
-LOOK_AHEAD = 64  # steps
+STREAMS = ("img_mod", "txt_mod")
+MOST_ROWS = 64  # at 4.4 MB each
+LOOK_AHEAD = 63  # steps
+
+
+def layer_names(model: Any) -> list[str]:
+    return [f"transformer_blocks.{i}.{stream}.1" for i in range(len(model.transformer_blocks)) for stream in STREAMS]
+
+
+def as_stock(block: Any, temb: Tensor, batch: int) -> Tensor:
+    """One block's modulation, [rows, stream, 6, D]. References at timestep zero double the rows of `temb`."""
+    image, text = block.img_mod(temb), block.txt_mod(temb[:batch])
+    return torch.stack([image, text.repeat(len(temb) // batch, 1)], 1).unflatten(-1, (6, -1))
 
 
 class Modulation:
     """Serves one run from the engine's table, which is keyed by the very bytes of the timestep embedding.
 
     With our kernels each row stands alone, and the whole schedule is computed at the first miss. With stock's
-    arithmetic the entry is a whole batch, computed as stock does, because cuBLAS may add up another shape differently.
+    arithmetic an entry is a whole batch, computed as stock does, because cuBLAS may add up another shape differently.
     """
 
     def __init__(self, plan: Plan, model: Any) -> None:
-        self._plan, self._model = plan, model
-        self._table = plan.engine.modulation
-        self._layers: dict[int, Sequence[Linear] | None] = {}
-        self._temb: Tensor | None = None
-        self._keys: list[bytes] = []
-        self._pending: dict[bytes, Tensor] = {}  # the embeddings that a block computes when it misses one
+        self._plan, self._model, self._table = plan, model, plan.engine.modulation
         self._foreseen: set[tuple[int, int]] = set()
+        patcher = plan.patcher
+        sequences = [block._modules.get(stream) for block in model.transformer_blocks for stream in STREAMS]
+        self.usable = not is_repatched(patcher) and all(map(_is_known, sequences))
+        self._layers = dict(zip(layer_names(model), (s[1] for s in sequences), strict=True)) if self.usable else {}
 
-        replaced = [(name, id(patch)) for name, patch in plan.patcher.object_patches.items() if "_mod" in name]
-        key = (plan.patcher.patches_uuid, plan.settings.mode, plan.stock_arithmetic, plan.dtype, replaced)
-        # Stock's arithmetic for a LoRA depends on where the layer lives, which can change between runs.
-        fleeting = plan.stock_arithmetic and any("_mod." in str(name) for name in plan.patcher.patches)
-        if plan.engine.modulation_key != repr(key) or fleeting:
+        patched = [layer for name, layer in self._layers.items() if plan.stock_arithmetic and is_patched(patcher, name)]
+        # Stock's arithmetic for a LoRA depends on where the layer lives. That changes between runs, and for an 8-bit
+        # layer even between the call that loads it and the next.
+        self.usable &= not any((stored := storage(layer)) and stored.eight_bit for layer in patched)
+        key = (patcher.patches_uuid, plan.signature, *map(id, self._layers.values()))
+        if patched or plan.engine.modulation_key != key:
             self._table.clear()
-        plan.engine.modulation_key = repr(key)
+        plan.engine.modulation_key = key
 
-    def stage(self, index: int, block: Any, temb: Tensor, batch: int, options: Options) -> Tensor:
-        """The block's modulation in the arena, as [rows of `temb`, stream, 6, D]."""
-        out = self._plan.arena.take("modulation", (len(temb), 2, 6, temb.shape[1]), temb.dtype)
-        if index not in self._layers:
-            self._layers[index] = self._plan_layers(index, block)
-        layers = self._layers[index]
-        if layers is None:
-            return out.copy_(_as_stock(block, temb, batch))
-        if temb is not self._temb:
-            self._look_up(temb, batch, options)
-        if any(index not in self._table[key] for key in self._keys):
-            self._compute(index, block, layers, temb, batch)
-        self._plan.ops.count("modulation")
-        return torch.cat([self._table[key][index] for key in self._keys], out=out)
-
-    def _plan_layers(self, index: int, block: Any) -> Sequence[Linear] | None:
-        """None if the block's results cannot be kept."""
-        plan, layers = self._plan, []
-        for name, module in zip(LAYERS, (block.img_mod[1], block.txt_mod[1]), strict=True):
-            name = f"transformer_blocks.{index}.{name}"
-            layer, stored = plan.linear(name, module, Role.TEXT, short=True), storage(module)
-            rounded_later = stored is not None and stored.eight_bit and is_patched(plan.patcher, name)
-            foreign = layer.opaque not in (None, AS_STOCK)
-            if foreign or is_repatched(plan.patcher) or (plan.stock_arithmetic and rounded_later):
-                return None
-            layers.append(layer._replace(unrounded=streams_unrounded(plan.settings, plan.patcher, name, module)))
-        return layers
-
-    def _look_up(self, temb: Tensor, batch: int, options: Options) -> None:
-        entries = self._entries(temb)
-        self._temb, self._keys, self._pending = temb, [key for key, _ in entries], dict(entries)
-        if any(key not in self._table for key in self._keys):
-            if sum(len(rows) for blocks in self._table.values() for rows in list(blocks.values())[:1]) > MOST_ROWS:
+    def fill(self, out: Tensor, temb: Tensor, batch: int, options: Options) -> None:
+        """Writes every block's modulation into `out`, which is [blocks, rows, stream, 6, D]."""
+        wanted = self._entries(temb)
+        if any(key not in self._table for key, _ in wanted):
+            if sum(entry.shape[1] for entry in self._table.values()) > MOST_ROWS:
                 self._table.clear()
-            if not self._plan.stock_arithmetic and (len(temb), batch) not in self._foreseen:
-                self._foreseen.add((len(temb), batch))
-                self._pending |= self._schedule(temb, batch, options)
-        for key in self._pending:
-            self._table.setdefault(key, {})
+            coming = self._schedule(temb, batch, options)
+            self._compute({key: rows for key, rows in (*wanted, *coming) if key not in self._table}, batch)
+        torch.cat([self._table[key] for key, _ in wanted], 1, out=out)
+        self._plan.ops.count("modulation", calls=len(out))
 
     def _entries(self, temb: Tensor) -> list[tuple[bytes, Tensor]]:
         raw = temb.contiguous().view(torch.uint8).cpu().numpy()
@@ -88,31 +68,36 @@ class Modulation:
             return [(raw.tobytes(), temb)]
         return [(row.tobytes(), embedding) for row, embedding in zip(raw, temb.split(1), strict=True)]
 
-    def _schedule(self, temb: Tensor, batch: int, options: Options) -> dict[bytes, Tensor]:
+    def _schedule(self, temb: Tensor, batch: int, options: Options) -> list[tuple[bytes, Tensor]]:
         """Embeds the coming steps in the shape that the host will. A wrong guess is only a later miss."""
         sigmas, now = options.get("sample_sigmas"), options.get("sigmas")
-        if sigmas is None or now is None:
-            return {}
+        if self._plan.stock_arithmetic or sigmas is None or now is None or (len(temb), batch) in self._foreseen:
+            return []
+        self._foreseen.add((len(temb), batch))
         coming = sigmas[:-1][sigmas[:-1] < now.max()][:LOOK_AHEAD]
         steps = self._plan.patcher.model.model_sampling.timestep(coming).float()
         at_zero = steps.new_zeros(len(temb) - batch)
         embedded = [self._model.time_text_embed(torch.cat([step.expand(batch), at_zero]), temb)[:1] for step in steps]
-        return dict(self._entries(torch.cat(embedded))) if embedded else {}
+        return self._entries(torch.cat(embedded)) if embedded else []
 
-    def _compute(self, index: int, block: Any, layers: Sequence[Linear], temb: Tensor, batch: int) -> None:
-        if self._plan.stock_arithmetic:
-            self._table[self._keys[0]][index] = _as_stock(block, temb, batch)
+    def _compute(self, missing: dict[bytes, Tensor], batch: int) -> None:
+        plan, blocks = self._plan, self._model.transformer_blocks
+        if plan.stock_arithmetic:
+            for key, temb in missing.items():
+                self._table[key] = torch.stack([as_stock(block, temb, batch) for block in blocks])
             return
-        missing = [key for key in self._pending if index not in self._table[key]]
-        x = torch.nn.functional.silu(torch.cat([self._pending[key] for key in missing]))[None]
-        out = x.new_empty(len(missing), 2, 6, x.shape[-1])
-        for stream, layer in enumerate(layers):
-            self._plan.products.apply(layer, x, out[None, :, stream].flatten(2))
-        for key, row in zip(missing, out.split(1), strict=True):
-            self._table[key][index] = row
+        x = torch.nn.functional.silu(torch.cat(list(missing.values())))[None]
+        out = x.new_empty(len(blocks), len(missing), len(STREAMS), 6, x.shape[-1])
+        for index, (name, module) in enumerate(self._layers.items()):
+            comfy.model_management.throw_exception_if_processing_interrupted()
+            layer = plan.linear(name, module, Role.TEXT, short=True)
+            layer = layer._replace(unrounded=streams_unrounded(plan.settings, plan.patcher, name, module))
+            plan.products.apply(layer, x, out[None, index // 2, :, index % 2].flatten(2))
+        self._table.update(zip(missing, out.split(1, dim=1), strict=True))
 
 
-def _as_stock(block: Any, temb: Tensor, batch: int) -> Tensor:
-    """References at timestep zero double `temb`, but only for the image stream."""
-    image, text = block.img_mod(temb), block.txt_mod(temb[:batch])
-    return torch.stack([image, text.repeat(len(temb) // batch, 1)], 1).unflatten(-1, (6, -1))
+def _is_known(sequence: Any) -> bool:
+    if type(sequence) is not torch.nn.Sequential or len(sequence) != 2:
+        return False
+    silu, layer = sequence._modules.values()
+    return type(silu) is torch.nn.SiLU and all(map(is_plain, (sequence, silu, layer))) and storage(layer) is not None

@@ -1,7 +1,8 @@
 """Decides, before ComfyUI loads a model, which of its layers get 8-bit copies and which stay off the card."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import comfy.model_management
 import torch
@@ -9,7 +10,7 @@ import torch
 from ..kernels.backend import card
 from ..kernels.formats import FP8_TYPES, ROTATION_GROUP, Format
 from . import eight_bit, precision, probes
-from .host import Patcher
+from .host import Patcher, submodule
 from .precision import Role
 from .residency import was_loaded
 from .settings import Settings
@@ -24,8 +25,22 @@ class Placement(NamedTuple):
     modulation_bytes: int = 0  # how much of that is modulation
 
 
+class Survey(NamedTuple):
+    """The part of a placement that free memory has no bearing on."""
+
+    copies: eight_bit.Copies | None
+    replaced: list[Layer]
+    modulation: list[Layer]
+    unrounded: list[Layer]
+    needed: int  # bytes of VRAM for all weights
+
+
+# A MODEL keeps its copies alive for as long as ComfyUI caches it.
+_surveys: WeakKeyDictionary[Any, dict[Hashable, Survey]] = WeakKeyDictionary()
+
+
 def is_patched(patcher: Patcher, name: str) -> bool:
-    return any(f"diffusion_model.{name}.{part}" in patcher.patches for part in ("weight", "bias"))
+    return f"diffusion_model.{name}.weight" in patcher.patches or f"diffusion_model.{name}.bias" in patcher.patches
 
 
 def is_repatched(patcher: Patcher) -> bool:
@@ -41,34 +56,39 @@ def streams_unrounded(settings: Settings, patcher: Patcher, name: str, layer: La
     return stored is not None and stored.dtype in FP8_TYPES
 
 
-def place(
-    settings: Settings, patcher: Patcher, holder: Patcher, roles: Iterable[tuple[str, Role]], modulation: list[str]
-) -> Placement:
+def place(settings: Settings, patcher: Patcher, holder: Patcher, runner: Any) -> Placement:
+    """`holder` is the MODEL that is sampled, which differs from `patcher` for a multi-GPU clone."""
     if settings.mode == "exact" or not settings.native_kernels or is_repatched(patcher):
         return Placement()
     if probes.native_refusal(patcher.load_device, patcher.model.get_dtype_inference()):
         return Placement()
-    model = patcher.model.diffusion_model
-    formats = _formats(patcher, roles) if settings.mode == "8bit" else {}
-    copies = eight_bit.copies_for(patcher, formats, holder) if formats else None
+    key = (patcher.patches_uuid, patcher.load_device, settings.mode)
+    surveys = _surveys.setdefault(holder, {})
+    survey = surveys[key] = surveys.get(key) or _survey(settings, patcher, runner)
     if not patcher.is_dynamic():
-        return Placement(copies)
+        return Placement(survey.copies)
+    fits = survey.needed + WORKING_MEMORY < _room(patcher.load_device)
+    tabled = survey.unrounded if fits else survey.modulation
+    _evict(patcher, survey.replaced + tabled)
+    return Placement(survey.copies, (*survey.replaced, *tabled), _size(tabled))
 
-    replaced = [model.get_submodule(name) for name in formats]
+
+def _survey(settings: Settings, patcher: Patcher, runner: Any) -> Survey:
+    model = patcher.model.diffusion_model
+    formats = _formats(patcher, runner.layer_roles(model)) if settings.mode == "8bit" else {}
+    copies = eight_bit.copies_for(patcher, formats) if formats else None
+    replaced = [submodule(model, name) for name in formats]
     needed = patcher.model_size() - _size(replaced) + (copies.patcher.model_size() if copies else 0)
-    if needed + WORKING_MEMORY < _room(patcher.load_device) or patcher.injections:
-        patched = [name for name in modulation if is_patched(patcher, name)]
-        modulation = [name for name in patched if streams_unrounded(settings, patcher, name, model.get_submodule(name))]
-    tabled = [model.get_submodule(name) for name in modulation]
-    _evict(patcher, replaced + tabled)
-    return Placement(copies, (*replaced, *tabled), _size(tabled))
+    modulation = {name: submodule(model, name) for name in runner.modulation_layers(model)}
+    unrounded = [layer for name, layer in modulation.items() if streams_unrounded(settings, patcher, name, layer)]
+    return Survey(copies, replaced, list(modulation.values()), unrounded, needed)
 
 
 def _formats(patcher: Patcher, roles: Iterable[tuple[str, Role]]) -> dict[str, Format]:
     gpu, formats = card(patcher.load_device), {}
     swapped = tuple(key.removeprefix("diffusion_model").lstrip(".") for key in patcher.object_patches)
     for name, role in roles:
-        layer = patcher.model.diffusion_model.get_submodule(name)
+        layer = submodule(patcher.model.diffusion_model, name)
         stored = storage(layer, patcher.is_dynamic())
         if stored is None or layer.in_features % ROTATION_GROUP or name.startswith(swapped):
             continue

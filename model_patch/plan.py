@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 from ..kernels.backend import Refusal, card, vendor_refusal
 from ..kernels.dispatch import Dispatcher
-from . import attention, features, precision, probes
+from . import features, precision, probes
 from .engine import Engine
 from .graphs import Outcome
 from .host import Patcher, is_plain
@@ -16,7 +17,7 @@ from .linear import Linear, Products
 from .placement import is_patched
 from .precision import Role
 from .settings import Settings
-from .weights import Copy, Layer, has_functions, storage, stored_dtype
+from .weights import Copy, Layer, Storage, has_functions, storage, stored_dtype
 
 REPLACED = Refusal(
     "a linear layer has its own forward, such as a bypass LoRA's", "Load LoRAs with the ordinary Load LoRA node."
@@ -31,6 +32,18 @@ REPATCHED = Refusal(
     "Use ordinary LoRAs, and leave dynamic VRAM on.",
 )
 SEVERAL_CARDS = Refusal("capture is not safe while other cards' threads run", "Run one ComfyUI for each card.")
+
+
+class Stage(NamedTuple):
+    """The layers whose weights one graph reads."""
+
+    modules: list[Layer]
+    opaque: Refusal | None
+
+    @classmethod
+    def of(cls, layers: Sequence[Linear], norms: Sequence[Layer] = ()) -> "Stage":
+        opaque = next((layer.opaque for layer in layers if layer.opaque), None)
+        return cls([*(layer.module for layer in layers), *norms], opaque)
 
 
 class Plan:
@@ -48,6 +61,7 @@ class Plan:
         self.device, self.arena = engine.device, engine.arena
         self.ops = Dispatcher(features.left_out(settings), engine.broken, on_fallback)
         self.captures = 0
+        self.attended: set[Hashable] = set()  # shapes that attention has been through a whole forward with
         self.notes: list[str] = []
         self._copies, self._checking = copies, False
         self._graph_refusal = vendor_refusal(self.device) or (None if alone else SEVERAL_CARDS)
@@ -59,8 +73,8 @@ class Plan:
         self.stock_arithmetic = settings.mode == "exact" or not settings.native_kernels or bool(self.unavailable)
         if self.stock_arithmetic:
             self.ops.off = dict.fromkeys(("fused_gelu", "attention"), "it goes with the native kernels") | self.ops.off
-        elif reason := attention.reason_to_keep_host(self.device):
-            self.ops.off["attention"] = reason
+        elif not card(self.device).hopper:
+            self.ops.off["attention"] = "ComfyUI's own back end is kept; others are measured on Hopper cards only"
         self.products = Products(self.ops, self.arena, self.stock_arithmetic)
         # All that decides which kernels a block launches, besides its layers and shapes.
         self.signature = (settings.mode, settings.fuse_text_qkv, settings.native_kernels, self.unavailable, dtype)
@@ -68,12 +82,12 @@ class Plan:
     def linear(self, name: str, layer: Layer, role: Role, short: bool = False) -> Linear:
         """`short` asks for the text kernel on a 16-bit weight too. An 8-bit text weight always takes it."""
         wanted = self.settings.mode == "8bit" and role is Role.IMAGE
-        if opaque := self._opaque(layer):
+        stored = storage(layer)
+        opaque = FOREIGN if stored is None else self._opaque(layer, stored)
+        if opaque or stored is None:
             return Linear(layer, opaque=opaque, shortfall=(self.unavailable or opaque) if wanted else None)
         if self.stock_arithmetic:
             return Linear(layer, shortfall=self.unavailable if wanted else None)
-        stored = storage(layer)
-        assert stored is not None
         short = role is Role.TEXT and (short or stored.eight_bit)
         patched = is_patched(self.patcher, name)
         format, copy = precision.choose(self.settings.mode, stored, role, patched, card(self.device))
@@ -84,27 +98,23 @@ class Plan:
             return Linear(layer, None, short, shortfall=REPATCHED if wanted else None, coarse=coarse)
         return Linear(layer, format, short, coarse=coarse)
 
-    def _opaque(self, layer: Layer) -> Refusal | None:
-        stored = storage(layer)
-        if stored is None:
-            return FOREIGN
+    def _opaque(self, layer: Layer, stored: Storage) -> Refusal | None:
         if not is_plain(layer):
             return REPLACED
         if self.stock_arithmetic and not stored.stock_is_dense:
             return AS_STOCK
-        types = [stored.dtype, *([] if layer.bias is None else [stored_dtype(layer, "bias")])]
+        types = [stored.dtype, *([] if layer._parameters.get("bias") is None else [stored_dtype(layer, "bias")])]
         if any(dtype != self.dtype and dtype.itemsize > 1 for dtype in types):
             return Refusal("the weights are stored in another type than the model computes in")
         return None
 
-    def stage(self, key: Hashable, layers: Sequence[Linear], work: Callable[[], None]) -> Outcome:
+    def replay(self, key: Hashable, stage: Stage, work: Callable[[], None]) -> Outcome:
         """Runs part of a block, as a graph where it can."""
-        refusal = self._graph_refusal or next((layer.opaque for layer in layers if layer.opaque), None)
+        refusal = self._graph_refusal or stage.opaque
         if refusal or self._checking or "cuda_graph" in self.ops.off:
             work()
             return Outcome(refusal=refusal)
-        modules = [layer.module for layer in layers]
-        return self.engine.graphs.run((self.signature, key), modules, work, self.ops, self._has_room)
+        return self.engine.graphs.run((self.signature, key), stage.modules, work, self.ops, self._has_room)
 
     def count_block(self, *stages: Outcome) -> None:
         self.ops.count("block")

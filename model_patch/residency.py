@@ -51,9 +51,9 @@ class Pinned:
         return [address] if layer._v_signature is not None and bytes(signature) == bytes(layer._v_signature) else []
 
     def _locate(self, layer: Layer) -> list[int]:
-        weight = layer.weight
+        weight, bias = layer._parameters["weight"], layer._parameters.get("bias")
         parts = [weight._qdata, weight._params.scale] if is_quantized(weight) else [weight]
-        parts += [] if layer.bias is None else [layer.bias]
+        parts += [] if bias is None else [bias]
         self.streamed = any(part.device != self._device for part in parts)
         return [] if self.streamed else [part.data_ptr() for part in parts]
 

@@ -17,6 +17,7 @@ from .engine import engine_for
 from .overriding import overriding
 from .placement import Placement
 from .plan import Plan
+from .reloading import loading_once
 from .residency import kept_off_card
 from .settings import KEY, Settings
 
@@ -73,6 +74,8 @@ class Run:
         for patcher in (self._patcher, *self._patcher.get_additional_models_with_key("multigpu")):
             self._place(patcher)
         extra = [placed.copies.patcher for placed in self._placements.values() if placed.copies]
+        for patcher in (self._patcher, *extra):
+            self._cleanup.enter_context(loading_once(patcher))
         if extra:  # ComfyUI then loads them together with the model, and makes room for all
             others = self._patcher.model_patches_models()
             self._cleanup.enter_context(overriding("model_patches_models", [(self._patcher, lambda: others + extra)]))
@@ -83,7 +86,7 @@ class Run:
         engine.user, engine.running = id(self._patcher), True
         self._cleanup.callback(engine.finish)
         runner = RUNNERS[host.family(model)]
-        placed = placement.place(self._settings, patcher, self._patcher, runner.layer_roles(model), runner.modulation_layers(model))
+        placed = placement.place(self._settings, patcher, self._patcher, runner)
         self._placements[model] = placed
         if placed.modulation_bytes:
             self._notes.append(f"Modulation weights stay off the card, which saves {placed.modulation_bytes / 1e9:.1f} GB.")

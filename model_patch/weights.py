@@ -59,16 +59,18 @@ def stored_dtype(layer: Layer, name: str, dynamic: bool = False) -> torch.dtype:
 
     `dynamic` is needed only before the first load, when the layer does not yet show it.
     """
-    dtype: torch.dtype = getattr(layer, name).dtype
+    dtype: torch.dtype = layer._parameters[name].dtype
     return vars(layer).get(f"{name}_comfy_model_dtype") or dtype if dynamic or "_v" in vars(layer) else dtype
 
 
 def storage(layer: Layer, dynamic: bool = False) -> Storage | None:
     """None for classes and formats that we do not know, such as GGUF and nvfp4."""
     kind = type(layer).__qualname__ if type(layer).__module__ == "comfy.ops" else None
-    if kind not in (*PLAIN_CLASSES, FP8_CLASS, MIXED_CLASS) or getattr(layer, "pre_quant_scale", None) is not None:
+    if kind not in (*PLAIN_CLASSES, FP8_CLASS, MIXED_CLASS):
         return None
-    weight = layer.weight
+    if kind == MIXED_CLASS and getattr(layer, "pre_quant_scale", None) is not None:
+        return None
+    weight = layer._parameters["weight"]
     if not is_quantized(weight):
         dtype = stored_dtype(layer, "weight", dynamic)
         fp8_inputs = kind == FP8_CLASS and dtype == torch.float8_e4m3fn
@@ -92,7 +94,7 @@ def has_functions(layer: Layer) -> bool:
 
 
 def _lease_dtype(layer: Layer, name: str, compute: torch.dtype) -> torch.dtype:
-    tensor: Tensor | None = getattr(layer, name, None)
+    tensor: Tensor | None = layer._parameters.get(name)
     if tensor is None or has_functions(layer):
         return compute
     if is_quantized(tensor) or isinstance(layer, Copy):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from qwen_fast.kernels import backend
+from qwen_fast.kernels.attention import attention
 from qwen_fast.kernels.backend import Card
 from qwen_fast.kernels.formats import Format, Quantized, Weight
 from qwen_fast.kernels.gemm_8bit import gemm_8bit
@@ -40,6 +41,8 @@ def launch_all(rows, gpu):
     text_qkv.native(x, [Weight(matrix, bias)] * 3, [x] * 3)
     text_linear.native(x, [plain_fp8], [x], True)
     upcast.native(plain_fp8, matrix)
+    if gpu.hopper:
+        attention.native(x, x, x, WIDTH // 128, x)
     for format in [Format.ROTATED_INT8, Format.FP8][: 1 + gpu.fp8]:
         tokens = Quantized(empty(1, rows, WIDTH, dtype=format.dtype), empty(1, rows, dtype=torch.float32), format)
         weight = Weight(empty(WIDTH, WIDTH, dtype=format.dtype), bias, scales)

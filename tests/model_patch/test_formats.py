@@ -31,6 +31,15 @@ def load(lora, **options):
     return comfy.sd.load_lora_for_models(patcher, None, weights, 1.0, 0)[0]
 
 
+def in_fp32(patcher):
+    """The same stored weights, with fp32 arithmetic throughout. A weight wrapper turns off stock's 8-bit products."""
+    patcher.set_model_compute_dtype(torch.float32)
+    for name, _ in patcher.model.named_parameters():
+        if name.endswith(".weight"):
+            patcher.add_weight_wrapper(name, lambda weight: weight)
+    return patcher
+
+
 @every_file
 @with_and_without_lora
 def test_exact_follows_stock_from_the_first_run(file, lora):
@@ -44,7 +53,7 @@ def test_exact_follows_stock_from_the_first_run(file, lora):
 @every_file
 @with_and_without_lora
 def test_fast_is_as_precise_as_stock(file, lora):
-    truth, stock = sample(load(lora, dtype=torch.float32)), load(lora, **FILES[file])
+    truth, stock = sample(in_fp32(load(lora, **FILES[file]))), load(lora, **FILES[file])
     ours = moded(stock)
     first = sample(ours)
     assert_fast_path(ours)

@@ -23,7 +23,8 @@ def test_replay_equals_no_replay_for_both_cfg_passes(mode, native):
     expected = [sample(moded(stock, mode, native_kernels=native, cuda_graphs=False), seed=seed) for seed in (1, 2)]
     ours = moded(stock, mode, native_kernels=native)
     assert torch.equal(sample(ours, seed=1), expected[0])
-    assert last_status(ours)["graphs"] == {"captures": 4, "replays": 8}
+    shared = mode == "fast" and native  # its padded text gives both prompts one shape
+    assert last_status(ours)["graphs"] == ({"captures": 2, "replays": 10} if shared else {"captures": 4, "replays": 8})
     assert torch.equal(sample(ours, seed=2), expected[1])
     assert last_status(ours)["graphs"] == {"captures": 0, "replays": 12}
 
@@ -38,6 +39,14 @@ def test_thirty_prompt_lengths_keep_a_bounded_number_of_graphs(monkeypatch):
         assert_fast_path(ours)
         assert len(engine(ours).graphs) <= 24
     assert all(torch.equal(sample(stock, text(7 + index)), result) for index, result in enumerate(results))
+
+
+def test_in_fast_a_new_prompt_length_replays_the_last_one_s_graphs():
+    ours = moded(model())
+    sample(ours, text(40))
+    result = sample(ours, text(23))
+    assert last_status(ours)["graphs"] == {"captures": 0, "replays": 12}
+    assert torch.equal(result, sample(moded(model(), cuda_graphs=False), text(23)))
 
 
 def test_graphs_follow_loras_and_unloading():
@@ -56,8 +65,8 @@ def test_graphs_follow_loras_and_unloading():
 def during_capture(monkeypatch, action):
     feed_forward = dual_block._feed_forward
 
-    def disturbed(plan, streams):
-        feed_forward(plan, streams)
+    def disturbed(*args):
+        feed_forward(*args)
         if torch.cuda.is_current_stream_capturing():
             action()
 
