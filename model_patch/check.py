@@ -23,11 +23,10 @@ TOLERANCE_16_BIT = 0.03
 TOLERANCE_8_BIT = 0.2
 
 
-def distance(ours: Tensor, stock: Tensor, given: Tensor | None) -> float:
+def distance(ours: Tensor, stock: Tensor, given: Tensor) -> float:
     """Leaves out the last bit of each value: in a residual channel near 10**7 that bit outweighs a whole block."""
     excess = (ours - stock).abs_().sub_(stock.abs(), alpha=torch.finfo(stock.dtype).eps).clamp_(min=0)
-    added = stock if given is None else stock - given
-    sizes = [torch.linalg.vector_norm(x, dtype=torch.float32).item() for x in (excess, added)]
+    sizes = [torch.linalg.vector_norm(x, dtype=torch.float32).item() for x in (excess, stock - given)]
     return float(sizes[0] / max(sizes[1], 1e-30))
 
 
@@ -40,7 +39,7 @@ def _unclamped(layers: Sequence[Layer]) -> AbstractContextManager[None]:
 def first_use(
     plan: Plan,
     kind: Hashable,
-    given: Sequence[Tensor | None],
+    given: Callable[[], Outputs],
     ours: Callable[[], Outputs],
     stock: Callable[[], Outputs],
     layers: Sequence[Layer],
@@ -48,7 +47,8 @@ def first_use(
 ) -> Outputs | Refusal:
     """Runs both and records the verdict on `kind`. Returns our outputs if they stand.
 
-    Both callables must leave `given` intact and return tensors of their own. `layers` are the host's.
+    `given` returns what the outputs would be if the checked blocks added nothing. All three callables must return
+    tensors that the others leave alone. `layers` are the host's.
     """
     tally: Tally = Counter()
     try:
@@ -66,15 +66,15 @@ def first_use(
             expected = stock()
         if all(bool(x.isfinite().all()) for x in expected):  # else there is nothing to judge by
             # A LoRA on an 8-bit layer is rounded only after the call that loads it, so a second try may agree.
-            verdict = _verdict(plan, outputs, expected, given, eight_bit)
-            plan.engine.verdicts[kind] = verdict and _verdict(plan, ours(), expected, given, eight_bit)
+            verdict = _verdict(plan, outputs, expected, given(), eight_bit)
+            plan.engine.verdicts[kind] = verdict and _verdict(plan, ours(), expected, given(), eight_bit)
     if refusal := plan.engine.verdicts.get(kind):
         return refusal
     plan.ops.add(tally)
     return outputs
 
 
-def _verdict(plan: Plan, ours: Outputs, stock: Outputs, given: Sequence[Tensor | None], coarse: bool) -> Refusal | None:
+def _verdict(plan: Plan, ours: Outputs, stock: Outputs, given: Outputs, coarse: bool) -> Refusal | None:
     if plan.settings.mode == "exact":
         same = all(torch.equal(a, b) for a, b in zip(ours, stock, strict=True))
         return None if same else Refusal("the first-use check found bits that differ from stock's", UPDATE)

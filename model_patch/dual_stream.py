@@ -55,6 +55,9 @@ class DualStream:
         with overriding("forward", ours):
             return executor(*args, **kwargs)
 
+    def close(self) -> None:
+        self._last = None
+
     def _settle_rounding(self) -> bool:
         plan, width = self._plan, self._model.inner_dim
         if plan.settings.mode != "exact" or not plan.settings.native_kernels or plan.unavailable:
@@ -112,8 +115,7 @@ class DualStream:
         given = {name: kwargs[name].clone() for name in ("encoder_hidden_states", "hidden_states")}
         kwargs.update(given)  # ours may overwrite the originals, which stock still needs if the check fails
         ours = partial(self._run, block, admitted._replace(call=call._replace(**given), lend=False))
-        inputs = list(given.values())
-        return check.first_use(plan, kind, inputs, ours, partial(stock, **kwargs), block.own_layers, block.coarse)
+        return check.first_use(plan, kind, lambda: [*given.values()], ours, partial(stock, **kwargs), block.own_layers, block.coarse)
 
     def _run(self, block: Block, admitted: Admitted) -> Sequence[Tensor]:
         call, frame = admitted.call, admitted.frame
@@ -144,4 +146,4 @@ def _input_refusal(plan: Plan, call: Call) -> Refusal | None:
     )
     if not usual:
         return Refusal("a patch gives the block inputs of unusual shapes or types", "Remove the node that adds it.")
-    return Refusal("gradients are wanted, and the fast block has none") if torch.is_grad_enabled() else None
+    return host.GRADIENTS if torch.is_grad_enabled() else None

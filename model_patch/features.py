@@ -4,7 +4,8 @@ from .settings import Settings
 
 CORE = ("text_qkv", "norm_modulate", "qk_norm_rope", "residual_gate", "cuda_graph")
 TRITON = (*CORE[:4], "text_linear", "weight_upcast", "quantize", "gemm_8bit", "swiglu")
-ROUNDING = ("text_qkv", "fused_gelu", "attention")  # these move rounding, and are reported when left out
+ROUNDING = ("text_qkv", "fused_gelu", "attention")  # these move rounding
+SHOWN_WHEN_OFF = (*ROUNDING, "prefix_cache")
 
 
 def left_out(settings: Settings) -> dict[str, str]:

@@ -15,6 +15,7 @@ Options = dict[str, Any]  # transformer_options
 DUAL_STREAM, SINGLE_STREAM = "qwen_image", "qwen_image21"
 FAMILIES = {"QwenImageTransformer2DModel": DUAL_STREAM, "QwenImage21Transformer2DModel": SINGLE_STREAM}
 UPDATE = "Update Qwen Fast. If this stays, report it with the output of `qwen-fast doctor`."
+GRADIENTS = Refusal("gradients are wanted, and the fast block has none")
 
 NEEDED = {
     "comfy.lora": ["calculate_weight"],

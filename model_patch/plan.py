@@ -127,13 +127,14 @@ class Plan:
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """What runs inside is neither counted nor captured."""
-        self._checking = True
+        """What runs inside is neither counted nor captured, and has no bearing on what follows."""
+        saved = self._checking, self.attended
+        self._checking, self.attended = True, set(self.attended)
         try:
             with self.ops.counting_into(Counter()):
                 yield
         finally:
-            self._checking = False
+            self._checking, self.attended = saved
 
     def _has_room(self) -> bool:
         return torch.cuda.mem_get_info(self.device)[0] > 2 * self.arena.size + 2**30

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ..kernels.backend import Refusal
 from ..kernels.dispatch import Dispatcher, Tally
-from . import dual_stream, features, finite, host, placement, status
+from . import features, finite, host, placement, status
+from .dual_stream import DualStream
 from .engine import engine_for
 from .overriding import overriding
 from .placement import Placement
@@ -20,9 +21,10 @@ from .plan import Plan
 from .reloading import loading_once
 from .residency import kept_off_card
 from .settings import KEY, Settings
+from .single_stream import SingleStream
 
 LOG = logging.getLogger(__name__)
-RUNNERS: dict[str | None, Any] = {host.DUAL_STREAM: dual_stream.DualStream}
+RUNNERS: dict[str | None, Any] = {host.DUAL_STREAM: DualStream, host.SINGLE_STREAM: SingleStream}
 OFF = Refusal("the mode is off")
 
 _logged: set[Refusal] = set()
@@ -109,7 +111,9 @@ class Run:
         copies = placed.copies.layers if placed.copies else {}
         plan = Plan(self._settings, patcher, engine, dtype, copies, len(patchers) == 1, self._on_fallback)
         self._plans.append(plan)
-        return RUNNERS[host.family(model)](plan, model)
+        runner = RUNNERS[host.family(model)](plan, model)
+        self._cleanup.callback(runner.close)
+        return runner
 
     def _stock_forward(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         self._started = self._started or time.perf_counter()

@@ -36,7 +36,7 @@ def _lineage(patcher: host.Patcher) -> Iterator[host.Patcher]:
 
 def from_counters(patcher: host.Patcher, mode: str, tally: Tally, off: dict[str, str], captures: int) -> Status:
     stock = {refusal: calls for (name, refusal), calls in tally.items() if name == "block" and refusal}
-    shown = [*features.CORE, *(name for name in features.ROUNDING if name in off), *(name for name, _ in tally)]
+    shown = [*features.CORE, *(name for name in features.SHOWN_WHEN_OFF if name in off), *(name for name, _ in tally)]
     entries = {}
     for name in dict.fromkeys(name for name in shown if name != "block"):
         refusals = {refusal: calls for (feature, refusal), calls in tally.items() if feature == name and refusal}
