@@ -1,0 +1,31 @@
+import comfy.model_management
+import comfy.sd
+import pytest
+import torch
+from sampling import HEADS, model, moded, sample
+
+from qwen_fast.tools.seeded import seeded_lora
+
+pytestmark = pytest.mark.gpu
+
+
+def test_comfyui_stages_the_model_again_only_after_something_else_touched_it(monkeypatch):
+    stock = model()
+    if not stock.is_dynamic():
+        pytest.skip("needs dynamic VRAM")
+    tuned = comfy.sd.load_lora_for_models(stock, None, seeded_lora(2, HEADS), 1.0, 0)[0]
+    ours, expected = moded(tuned, "exact"), sample(tuned)
+    passes, visit = [], type(stock)._load_list
+    monkeypatch.setattr(type(stock), "_load_list", lambda *args, **kwargs: passes.append(1) or visit(*args, **kwargs))
+
+    def stagings():
+        passes.clear()
+        assert torch.equal(sample(ours), expected)
+        return len(passes)
+
+    assert [stagings(), stagings()] == [1, 0]
+    for disturb in (lambda: sample(stock), lambda: sample(tuned), comfy.model_management.unload_all_models):
+        disturb()
+        assert [stagings(), stagings()] == [1, 0]
+    ours.partially_unload(ours.offload_device, 1e32)
+    assert [stagings(), stagings()] == [1, 0]
