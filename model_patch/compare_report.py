@@ -40,7 +40,9 @@ def build(trials: Mapping[str, Trial], pictures: Mapping[str, Tensor], errors: M
 def pixel_error(pictures: Tensor, stock: Tensor) -> dict[str, float | None]:
     """Over all pictures and channels. Equal pixels have an infinite PSNR, which JSON can only give as null."""
     pairs = zip(pictures, stock, strict=True)
-    counts = sum(((a.short() - b.short()).abs().flatten().bincount(minlength=256) for a, b in pairs), torch.zeros(256).long())
+    counts = sum(
+        ((a.short() - b.short()).abs().flatten().bincount(minlength=256) for a, b in pairs), torch.zeros(256).long()
+    )
     shares, levels = counts.double() / stock.numel(), torch.arange(256).double()
     squared = float(shares @ levels**2)
     return {"mae": float(shares @ levels), "psnr": 10 * math.log10(255**2 / squared) if squared else None}

@@ -47,7 +47,9 @@ def _sheet(columns: Sequence[Column], index: int) -> Image.Image:
     for place, (level, colour) in enumerate(RAMP.items()):
         top = lower + place * band
         pen.rectangle((gap, top, gap + band, top + em + gap), colour, INK)
-        pen.text((2 * gap + band, top + gap // 3), f"{level}{' or more' if level == max(RAMP) else ''} of 255", INK, font)
+        pen.text(
+            (2 * gap + band, top + gap // 3), f"{level}{' or more' if level == max(RAMP) else ''} of 255", INK, font
+        )
     return sheet
 
 

@@ -66,7 +66,9 @@ class Trials:
         start = time.perf_counter()
         latent = self._sample(model, position + self._warm_up, self._steps)
         seconds = time.perf_counter() - start
-        return Trial(latent, seconds, max(self._used, default=None), status.last_status(model) or status.forecast(model))
+        return Trial(
+            latent, seconds, max(self._used, default=None), status.last_status(model) or status.forecast(model)
+        )
 
     def _sample(self, model: Any, position: int, steps: int) -> Tensor:
         self._span = (position, steps)
@@ -91,7 +93,7 @@ class Trials:
 def _empty_card() -> None:
     """Each trial starts alike: no text encoder, and nothing that the last trial left."""
     management = comfy.model_management
-    management.unload_all_models()
-    if hasattr(management, "reset_cast_buffers"):
+    if hasattr(management, "reset_cast_buffers"):  # as ComfyUI does between nodes
         management.reset_cast_buffers()
+    management.unload_all_models()
     management.soft_empty_cache()

@@ -1,13 +1,13 @@
-"""The list of nodes that ComfyUI registers."""
+"""The pack as a V3 extension."""
 
 from comfy_api.latest import ComfyExtension, io
 
-from .kernel_status import QwenKernelStatus
-from .loader import QwenFastLoader
-from .sampler import QwenFastSampler
-from .speed_mode import QwenSpeedMode
+from . import registry, routes
 
 
 class QwenFastExtension(ComfyExtension):  # type: ignore[misc]
+    async def on_load(self) -> None:
+        routes.add()
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [QwenFastLoader, QwenSpeedMode, QwenFastSampler, QwenKernelStatus]
+        return list(registry.NODES)

@@ -2,9 +2,8 @@
 
 import uuid
 
-from comfy_api.latest import io
-
 from . import CATEGORY, report
+from .api import io
 
 
 class QwenKernelStatus(io.ComfyNode):  # type: ignore[misc]

@@ -1,10 +1,11 @@
 """Qwen Fast Loader: Load Diffusion Model for Qwen-Image, with Diffusers folders, in mode `fast`."""
 
 import folder_paths
-from comfy_api.latest import io
+import nodes
 
 from ..model_patch.settings import Settings
-from . import CATEGORY
+from . import CATEGORY, modes
+from .api import io
 
 
 class QwenFastLoader(io.ComfyNode):  # type: ignore[misc]
@@ -36,7 +37,12 @@ class QwenFastLoader(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str) -> io.NodeOutput:
-        from ..model_patch import attach, loading
+        from ..model_patch.diagnosis_host import loader_failure
 
-        path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
-        return io.NodeOutput(attach.with_settings(loading.load_model(path, weight_dtype), Settings()))
+        if loader_failure():
+            (model,) = nodes.UNETLoader().load_unet(unet_name, weight_dtype)
+        else:
+            from ..model_patch import loading
+
+            model = loading.load_model(folder_paths.get_full_path_or_raise("diffusion_models", unet_name), weight_dtype)
+        return io.NodeOutput(modes.with_settings(model, Settings()))

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from . import stock
+
 Status = dict[str, Any]
 
 UI_KEY = "qwen_fast"
@@ -17,6 +19,10 @@ _HEADINGS = {
 
 def current_status(model: Any, just_ran: bool) -> Status:
     """The last run of any clone of `model`, or a forecast if there was none, with `source` saying which."""
+    from ..model_patch.diagnosis_host import FIX, import_failure
+
+    if reason := import_failure():
+        return {**stock.status(model, reason, FIX), "source": "this run" if just_ran else "forecast"}
     from ..model_patch import status
 
     last = status.last_status(model)

@@ -4,15 +4,15 @@ import json
 
 import comfy.samplers
 import nodes
-from comfy_api.latest import io
 
-from . import CATEGORY, report
+from . import CATEGORY, modes, report
+from .api import io
 
 
-def sampler_inputs() -> list[io.Input]:
+def sampler_inputs(model_tooltip: str) -> list[io.Input]:
     """KSampler's inputs, with its names, order, defaults and limits."""
     return [
-        io.Model.Input("model", tooltip="A Qwen-Image model. One that has no speed mode yet runs in mode fast."),
+        io.Model.Input("model", tooltip=model_tooltip),
         io.Int.Input(
             "seed",
             default=0,
@@ -71,7 +71,7 @@ class QwenFastSampler(io.ComfyNode):  # type: ignore[misc]
             category=CATEGORY,
             description="KSampler for Qwen-Image, sped up. It also reports which kernels ran.",
             search_aliases=["qwen sampler", "ksampler", "sample", "generate", "txt2img", "img2img"],
-            inputs=sampler_inputs(),
+            inputs=sampler_inputs("A Qwen-Image model. One that has no speed mode yet runs in mode fast."),
             outputs=[
                 io.Latent.Output(tooltip="The sampled latent."),
                 io.String.Output(display_name="status", tooltip="What ran, what fell back and why, as JSON."),
@@ -93,9 +93,7 @@ class QwenFastSampler(io.ComfyNode):  # type: ignore[misc]
         latent_image: io.Latent.Type,
         denoise: float = 1.0,
     ) -> io.NodeOutput:
-        from ..model_patch import attach
-
-        model = attach.for_sampling(model)
+        model = modes.for_sampling(model)
         (latent,) = nodes.common_ksampler(
             model, seed, steps, cfg, sampler_name, scheduler, positive, negative, latent_image, denoise=denoise
         )

@@ -1,9 +1,8 @@
 """Qwen Speed Mode: a clone of any Qwen-Image MODEL, in the chosen mode."""
 
-from comfy_api.latest import io
-
 from ..model_patch.settings import MODES, Settings
-from . import CATEGORY
+from . import CATEGORY, modes
+from .api import io
 
 _SWITCHES = {
     "fuse_text_qkv": "Compute the text stream's Q, K and V in one launch.",
@@ -44,6 +43,4 @@ class QwenSpeedMode(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: io.Model.Type, mode: str, **switches: bool) -> io.NodeOutput:
-        from ..model_patch import attach
-
-        return io.NodeOutput(attach.with_settings(model, Settings(mode, **switches)))
+        return io.NodeOutput(modes.with_settings(model, Settings(mode, **switches)))

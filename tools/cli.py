@@ -5,12 +5,20 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from . import demo
+from . import bench_example, demo, doctor, install, soak
 from .bench import command as bench
 from .host import ToolError
 from .qwen_image21 import bench as bench21
 
-COMMANDS = {"demo": demo, "bench": bench, "bench-2.1": bench21}
+COMMANDS = {
+    "demo": demo,
+    "bench": bench,
+    "soak": soak,
+    "bench-2.1": bench21,
+    "bench-example": bench_example,
+    "doctor": doctor,
+    "install": install,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -31,11 +31,12 @@ def comparable(inputs):
         ("QwenSpeedMode", "Qwen Speed Mode", ["MODEL"]),
         ("QwenFastSampler", "Qwen Fast Sampler", ["LATENT", "STRING"]),
         ("QwenKernelStatus", "Qwen Kernel Status", ["STRING"]),
+        ("QwenSpeedCompare", "Qwen Speed Compare", ["IMAGE", "STRING"]),
     ],
 )
 def test_names_and_outputs(info, node, shown, outputs):
     assert (info[node]["display_name"], info[node]["category"], info[node]["output"]) == (shown, "Qwen Fast", outputs)
-    assert info[node]["output_node"] == (node == "QwenKernelStatus")
+    assert info[node]["output_node"] == (node in ("QwenKernelStatus", "QwenSpeedCompare"))
     assert info[node]["has_intermediate_output"] == (node == "QwenFastSampler")
 
 
@@ -72,3 +73,11 @@ def test_kernel_status_inputs(info):
     inputs = info["QwenKernelStatus"]["input"]
     assert comparable(inputs["required"]) == [("model", "MODEL", {})]
     assert comparable(inputs["optional"]) == [("after", "LATENT", {})]
+
+
+def test_speed_compare_inputs(info):
+    inputs = info["QwenSpeedCompare"]["input"]
+    assert comparable(inputs["required"]) == [*comparable(nodes.KSampler.INPUT_TYPES()["required"]), ("vae", "VAE", {})]
+    assert comparable(inputs["optional"]) == [
+        (name, "BOOLEAN", {"default": True}) for name in ("try_exact", "try_fast", "try_8bit")
+    ]

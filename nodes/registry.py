@@ -1,0 +1,22 @@
+"""The list of nodes that ComfyUI registers."""
+
+from typing import Any
+
+from . import routes
+from .compare import QwenSpeedCompare
+from .kernel_status import QwenKernelStatus
+from .loader import QwenFastLoader
+from .sampler import QwenFastSampler
+from .speed_mode import QwenSpeedMode
+
+NODES: list[Any] = [QwenFastLoader, QwenSpeedMode, QwenFastSampler, QwenKernelStatus, QwenSpeedCompare]
+
+
+def v1_tables() -> dict[str, dict[str, Any]]:
+    """V1 has no `on_load`, so this also adds the routes."""
+    routes.add()
+    schemas = {node: node.define_schema() for node in NODES}
+    return {
+        "NODE_CLASS_MAPPINGS": {schema.node_id: node for node, schema in schemas.items()},
+        "NODE_DISPLAY_NAME_MAPPINGS": {schema.node_id: schema.display_name for schema in schemas.values()},
+    }

@@ -1,0 +1,165 @@
+"""Qwen Speed Compare, on a narrow Qwen-Image and a narrow VAE."""
+
+import json
+import math
+
+import comfy.model_management
+import comfy.sd
+import comfy.utils
+import nodes
+import pytest
+import torch
+from comfy.patcher_extension import WrappersMP
+
+from qwen_fast.model_patch import compare_sheet
+from qwen_fast.model_patch.compare_report import pixel_error
+from qwen_fast.model_patch.settings import KEY
+from qwen_fast.nodes.compare import QwenSpeedCompare
+from qwen_fast.nodes.speed_mode import QwenSpeedMode
+from qwen_fast.tools.seeded import seeded_model, write_vae_file
+
+CONTEXT = 64
+
+
+def random(seed, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.fixture(scope="module")
+def vae(tmp_path_factory):
+    file = write_vae_file(tmp_path_factory.mktemp("vae") / "vae.safetensors", width=16)
+    return comfy.sd.VAE(comfy.utils.load_torch_file(str(file)))
+
+
+@pytest.fixture
+def model():
+    return seeded_model(1, heads=2, context_dim=CONTEXT)
+
+
+def inputs(**changes):
+    return {
+        "seed": 7,
+        "steps": 2,
+        "cfg": 1.0,
+        "sampler_name": "euler",
+        "scheduler": "simple",
+        "positive": [[random(1, 1, 9, CONTEXT), {}]],
+        "negative": [[random(2, 1, 6, CONTEXT), {}]],
+        "latent_image": {"samples": random(3, 1, 16, 1, 4, 6)},
+        "denoise": 1.0,
+    } | changes
+
+
+@torch.inference_mode()
+def compare(model, vae, modes=("exact",), **changes):
+    switches = {f"try_{mode}": mode in modes for mode in ("exact", "fast", "8bit")}
+    output = QwenSpeedCompare.execute(model, vae, **inputs(**changes), **switches)
+    (report,) = json.loads(json.dumps(output.ui["qwen_fast_compare"], allow_nan=False))
+    return output[0], output[1], {row["mode"]: row for row in report["rows"]}
+
+
+def holds(sheet, picture):
+    """Whether the picture is in the sheet, pixel for pixel."""
+    sheet, picture = (sheet * 255).round().byte(), (picture.cpu() * 255).byte()
+    height, width = picture.shape[:2]
+    corners = (sheet == picture[0, 0]).all(-1).nonzero().tolist()
+    return any(torch.equal(sheet[y : y + height, x : x + width], picture) for y, x in corners)
+
+
+def in_mode(mode, wrapper, model):
+    """A clone on which `wrapper` runs around each forward in one mode."""
+
+    def around(executor, *args, **kwargs):
+        output = executor(*args, **kwargs)
+        return wrapper(output) if executor.class_obj.current_patcher.get_attachment(KEY).mode == mode else output
+
+    clone = model.clone()
+    clone.add_wrapper(WrappersMP.APPLY_MODEL, around)
+    return clone
+
+
+def test_the_baseline_is_stock_and_the_switches_are_kept(model, vae, on_gpu):
+    chosen = QwenSpeedMode.execute(model, "8bit", fuse_text_qkv=False)[0]
+    sheets, text, rows = compare(chosen, vae, ("exact", "fast", "8bit"))
+    assert {name: row["status"]["mode"] for name, row in rows.items()} == {"stock": "off"} | {
+        mode: mode for mode in ("exact", "fast", "8bit")
+    }
+    assert rows["stock"]["status"]["blocks"]["pack"] == 0
+    assert rows["fast"]["status"]["features"]["text_qkv"]["reason"] == "fuse_text_qkv is off"
+    assert (rows["exact"]["identical"], rows["exact"]["mae"], rows["exact"]["psnr"]) == (True, 0, None)
+    assert all((row["peak_vram_gib"] is not None) == on_gpu for row in rows.values())
+    assert on_gpu or "residual_gate" in next(line for line in text.splitlines() if "fell back" in line)
+    assert chosen.get_attachment(KEY).mode == "8bit"
+    with torch.inference_mode():
+        (stock,) = nodes.VAEDecode().decode(vae, *nodes.KSampler().sample(model, **inputs()))
+    assert holds(sheets[0], stock[0])
+
+
+def test_a_difference_is_measured(model, vae):
+    _, text, rows = compare(in_mode("fast", lambda output: output + 0.3, model), vae, ("fast",))
+    assert not rows["fast"]["identical"]
+    assert rows["fast"]["mae"] > 0
+    assert f"{rows['fast']['psnr']:.1f} dB" in text
+
+
+def test_one_bar_covers_the_warm_ups_and_the_timed_runs(model, vae, monkeypatch):
+    progress = []
+    monkeypatch.setattr(comfy.utils, "PROGRESS_THROTTLE_MIN_INTERVAL", 0)
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda done, total, *_, **__: progress.append((done, total)))
+    _, _, rows = compare(model, vae, steps=6)
+    assert list(dict.fromkeys(progress)) == [(done, 20) for done in range(1, 21)]
+    assert [row["status"]["steps"] for row in rows.values()] == [6, 6]
+
+
+def test_a_cancel_in_a_later_mode_stops_the_node(model, vae):
+    def cancel(output):
+        comfy.model_management.interrupt_current_processing()
+        return output
+
+    try:
+        with pytest.raises(comfy.model_management.InterruptProcessingException):
+            compare(in_mode("exact", cancel, model), vae)
+    finally:
+        comfy.model_management.interrupt_current_processing(False)
+
+
+def test_a_mode_that_fails_is_named_and_the_others_are_shown(model, vae):
+    broken = in_mode("exact", lambda output: output * math.nan, model)
+    _, text, rows = compare(broken, vae, ("exact", "fast"))
+    assert "NaN" in rows["exact"]["error"]
+    assert "exact failed" in text
+    assert rows["fast"]["seconds"] > 0
+    with pytest.raises(RuntimeError, match=r"strict|NaN"):
+        compare(QwenSpeedMode.execute(broken, "fast", strict=True)[0], vae)
+
+
+def test_each_picture_of_a_batch_and_each_layer_gets_a_sheet(vae):
+    layered = seeded_model(1, heads=2, context_dim=CONTEXT, layered=True, default_ref_method="negative_index")
+    sheets, _, rows = compare(layered, vae, latent_image={"samples": random(4, 2, 16, 3, 4, 4)})
+    assert len(sheets.flatten(1).unique(dim=0)) == 6
+    assert rows["exact"]["identical"]
+
+
+@pytest.mark.parametrize(("changes", "cause"), [({"modes": ()}, "no mode"), ({"denoise": 0.0}, "denoise")])
+def test_nothing_to_compare_is_an_error(model, vae, changes, cause):
+    with pytest.raises(ValueError, match=cause):
+        compare(model, vae, **changes)
+
+
+def test_pixel_error_follows_the_definitions():
+    stock = torch.full((2, 2, 2, 3), 100, dtype=torch.uint8)
+    other = stock.clone()
+    other[0, 0], other[1, 1] = 90, 110
+    assert pixel_error(other, stock) == pytest.approx({"mae": 5, "psnr": 10 * math.log10(255**2 / 50)})
+
+
+def test_the_map_marks_a_change_that_is_only_in_alpha():
+    stock = torch.full((1, 40, 40, 4), 255, dtype=torch.uint8)
+    other = stock.clone()
+    other[0, :5, :7, 3] = 0
+
+    def hottest(pictures):
+        sheet = compare_sheet.draw([compare_sheet.Column("", "", stock), compare_sheet.Column("", "", pictures)])
+        return int(((sheet * 255).round() == torch.tensor(compare_sheet.RAMP[64])).all(-1).sum())
+
+    assert hottest(other) - hottest(stock) == 35

@@ -1,0 +1,41 @@
+"""`qwen-fast bench-example` at a small size, and the text encoder that it writes at full size."""
+
+import json
+
+import comfy.ops
+import comfy.sd
+import comfy.text_encoders.llama
+import comfy.utils
+import torch
+from PIL import Image
+
+from qwen_fast.tools import cli, examples
+from qwen_fast.tools.seeded.text_encoder import encoder_layout
+
+
+def test_the_example_is_timed_beside_stock(tmp_path, capsys):
+    small = ["--blocks", "1", "--size", "32", "--prompts", "1", "--no-encoder"]
+    assert cli.main(["bench-example", *small, "--output", str(tmp_path)]) == 0
+    runs = json.loads((tmp_path / "example.json").read_text())["runs"]
+    assert {name: len(timed["seconds"]) for name, timed in runs.items()} == {"example": 2, "stock": 2}
+    assert [status["blocks"]["pack"] for status in runs["example"]["statuses"]] == [4, 4]
+    assert "without the text encoder" in capsys.readouterr().out
+    with Image.open(tmp_path / "stock.png") as picture:
+        assert not any(node["class_type"].startswith("Qwen") for node in json.loads(picture.text["prompt"]).values())
+
+
+def test_a_new_prompt_changes_only_the_positive_text():
+    example = examples.load(examples.LIGHTNING)
+    changed = examples.with_prompt(example, "A fox")
+    assert [node["_meta"]["title"] for key, node in changed.items() if node != example[key]] == ["Prompt"]
+
+
+def test_comfyui_detects_the_seeded_encoder_and_misses_no_weight():
+    stored = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype) in encoder_layout().items()}
+    weights, _ = comfy.utils.convert_old_quants(stored)
+    assert comfy.sd.detect_te_model(weights) == comfy.sd.TEModel.QWEN25_7B
+    found = comfy.sd.llama_detect([weights])
+    operations = comfy.ops.mixed_precision_ops(found["llama_quantization_metadata"], found["dtype_llama"])
+    encoder = comfy.text_encoders.llama.Qwen25_7BVLI({}, found["dtype_llama"], "meta", operations)
+    assert encoder.load_state_dict(weights, strict=False, assign=True) == ([], [])
+    assert all(layer.weight is not None for layer in encoder.modules() if isinstance(layer, operations.Linear))

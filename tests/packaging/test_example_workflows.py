@@ -1,0 +1,71 @@
+"""The example workflows as files. The browser tests hold them against the frontend's own export."""
+
+import importlib.util
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+
+from qwen_fast.tools import examples
+from qwen_fast.tools.checkout import ROOT
+
+NAMES = sorted(file.stem for file in (ROOT / "example_workflows").glob("*.json"))
+TITLE_HEIGHT = 30
+UI_ONLY_VALUES = ("randomize", "fixed", "image")
+
+
+@pytest.fixture(params=NAMES)
+def name(request):
+    return request.param
+
+
+@pytest.fixture
+def graph(name):
+    return json.loads((ROOT / "example_workflows" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+@pytest.fixture(scope="module")
+def official():
+    """The text of ComfyUI's Qwen-Image templates."""
+    if (spec := importlib.util.find_spec("comfyui_workflow_templates_json")) is None:
+        pytest.skip("needs comfyui-workflow-templates-json")
+    return "".join(
+        file.read_text(encoding="utf-8") for file in Path(spec.origin).parent.rglob("image_qwen_image*.json")
+    )
+
+
+def test_each_example_has_a_thumbnail_and_an_api_twin():
+    assert len(NAMES) == 5
+    assert any("2_1" in name for name in NAMES)
+    assert sorted(file.stem for file in (ROOT / "example_workflows").glob("*.jpg")) == NAMES
+    assert sorted(file.stem for file in (ROOT / "api_workflows").glob("*.json")) == NAMES
+
+
+def test_both_formats_hold_the_same_nodes_links_and_values(name, graph):
+    api = examples.load(name)
+    sources = {link[0]: [str(link[1]), link[2]] for link in graph["links"]}
+    nodes = {str(node["id"]): node for node in graph["nodes"] if node["type"] != "MarkdownNote"}
+    assert {key: node["type"] for key, node in nodes.items()} == {key: node["class_type"] for key, node in api.items()}
+    assert [node.get("_meta", {}).get("title") for node in api.values()].count("Prompt") == 1
+    for key, node in nodes.items():
+        inputs = api[key]["inputs"]
+        links = {socket["name"]: sources[socket["link"]] for socket in node["inputs"] if socket["link"]}
+        assert links == {name: value for name, value in inputs.items() if isinstance(value, list)}
+        values = [value for value in node["widgets_values"] if value not in UI_ONLY_VALUES]
+        assert values == [value for name, value in inputs.items() if name not in links]
+
+
+def test_files_have_their_official_names_and_links(graph, official):
+    loaders = [node for node in graph["nodes"] if "Loader" in node["type"]]
+    assert len(loaders) >= 3
+    for node in loaders:
+        (file,) = node["properties"]["models"]
+        assert file["url"].endswith(f"/{node['widgets_values'][0]}")
+        assert f'"{file["url"]}"' in official
+
+
+def test_no_nodes_overlap(graph):
+    for (a, a_size), (b, b_size) in itertools.combinations(((n["pos"], n["size"]) for n in graph["nodes"]), 2):
+        gaps = [max(a[axis] - b[axis] - b_size[axis], b[axis] - a[axis] - a_size[axis]) for axis in (0, 1)]
+        assert gaps[0] > 0 or gaps[1] > TITLE_HEIGHT

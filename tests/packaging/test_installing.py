@@ -1,0 +1,142 @@
+"""Both ways to install, each tested outside the checkout by sampling."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import urllib.request
+import zipfile
+from urllib.parse import quote
+
+import pytest
+import tomllib
+
+import qwen_fast
+from qwen_fast.tools import cli, install
+from qwen_fast.tools.checkout import ROOT
+from qwen_fast.tools.server import Server
+from qwen_fast.tools.workflow import Workflow
+
+HEAVY = ("torch", "numpy", "PIL", "psutil", "comfy")
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def check_installed(pack, model_file):
+    with Server(pack=pack, pack_name=pack.name) as server:
+        flow = Workflow()
+        model = flow.load(server.add_model("diffusion_models", model_file))
+        latent = flow.sample(model, steps=1, latent_image=flow.empty_latent(32, 32))
+        flow.sink(latent)
+        result = server.client.run(flow)
+        assert result.outputs["sink"]["latent"][0]["finite"]
+        assert result.status("sampler")["blocks"]["pack"] > 0
+        assert len(server.client.get("/workflow_templates")[pack.name]) == 5
+        assert "QwenSpeedCompare" in server.client.get("/i18n")["zh"]["nodeDefs"]
+        assert server.client.get("/qwen_fast/status")["versions"]["qwen-fast"] == qwen_fast.__version__
+        web = f"/extensions/{quote(pack.name)}"
+        assert f"{web}/qwen_fast.js" in server.client.get("/extensions")
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"{server.url}{web}/docs/QwenSpeedMode.md") as page:
+            assert page.read().startswith(b"# Qwen Speed Mode")
+
+
+@pytest.fixture
+def comfyui(tmp_path):
+    (tmp_path / "custom_nodes").mkdir()
+    return tmp_path
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    pytest.importorskip("setuptools", minversion="77")
+    folder = tmp_path_factory.mktemp("wheel")
+    source = folder / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "output", "shared", "*.egg-info"))
+    run(sys.executable, "-I", "-c", "from setuptools import build_meta; build_meta.build_wheel('..')", cwd=source)
+    shutil.rmtree(source)
+    return next(folder.glob("*.whl"))
+
+
+def test_a_git_clone_works_under_any_name(tmp_path, model_file):
+    if not (ROOT / ".git").exists() or not shutil.which("git"):
+        pytest.skip("needs a git checkout")
+    run("git", "clone", "--quiet", ROOT, tmp_path / "my pack-v1.2")
+    check_installed(tmp_path / "my pack-v1.2", model_file)
+
+
+def test_the_wheel_holds_the_whole_pack(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        held = {name.removeprefix("qwen_fast/") for name in archive.namelist() if name.startswith("qwen_fast/")}
+    assert held == install.pack_files()
+
+
+def test_the_wheel_installs_itself_into_comfyui(wheel, comfyui, model_file):
+    site = comfyui / "site"
+    run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--target", site, wheel)
+    environment = os.environ | {"PYTHONPATH": str(site), "PYTHONPROFILEIMPORTTIME": "1"}
+    command = [sys.executable, site / "bin" / "qwen-fast", "install", "--comfyui", comfyui]
+    done = subprocess.run(command, cwd=comfyui, env=environment, capture_output=True, text=True, check=True)
+    assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & set(HEAVY)
+    shutil.rmtree(site)
+    check_installed(comfyui / "custom_nodes" / install.FOLDER, model_file)
+
+
+def test_an_update_replaces_its_own_files_and_keeps_the_users(comfyui):
+    target = install.install(comfyui)
+    record = target / install.RECORD
+    record.write_text(json.dumps([*json.loads(record.read_text()), "web/dropped.js"]))
+    for name in ("web/dropped.js", "__init__.py", "example_workflows/mine.json"):
+        (target / name).write_text("old")
+    install.install(comfyui)
+    assert not (target / "web/dropped.js").exists()
+    assert (target / "__init__.py").read_bytes() == (ROOT / "__init__.py").read_bytes()
+    assert (target / "example_workflows/mine.json").read_text() == "old"
+
+
+@pytest.mark.parametrize("obstacle", ["folder", "file", "link", "damaged record", "other copy"])
+def test_what_is_not_its_own_is_left_alone(comfyui, obstacle, capsys):
+    target = comfyui / "custom_nodes" / install.FOLDER
+    if obstacle == "folder":
+        target.mkdir()
+        (target / "__init__.py").write_text("mine")
+    elif obstacle == "file":
+        target.write_text("mine")
+    elif obstacle == "link":
+        target.symlink_to(install.install(comfyui).rename(comfyui / "elsewhere"))
+    elif obstacle == "damaged record":
+        (install.install(comfyui) / install.RECORD).write_text("{")
+    else:
+        target = install.install(comfyui).rename(target.with_name("cloned"))
+
+    def files():
+        return {file: file.stat().st_mtime_ns for file in comfyui.rglob("*")}
+
+    before = files()
+    assert cli.main(["install", "--comfyui", str(comfyui)]) == 1
+    assert str(target) in capsys.readouterr().err
+    assert files() == before
+
+
+def test_a_folder_that_is_not_comfyui_is_refused(tmp_path, capsys):
+    assert cli.main(["install", "--comfyui", str(tmp_path)]) == 1
+    assert "custom_nodes" in capsys.readouterr().err
+
+
+def test_the_project_file_suits_the_registry_and_leaves_torch_alone():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    assert settings["project"]["version"] == qwen_fast.__version__
+    assert not any(name.startswith(("torch", "triton")) for name in settings["project"]["dependencies"])
+    pytest.importorskip("pydantic_settings")
+    from comfy_config.config_parser import extract_node_configuration
+
+    parsed = extract_node_configuration(str(ROOT))
+    assert (parsed.tool_comfy.display_name, parsed.project.supported_accelerators) == (
+        "Qwen Fast",
+        ["GPU :: NVIDIA CUDA"],
+    )

@@ -1,0 +1,46 @@
+"""The pinned frontend in Chromium, on the shared server."""
+
+import importlib.util
+import os
+import shutil
+
+import pytest
+
+from qwen_fast.tools import examples
+from qwen_fast.tools.seeded import write_lora_file, write_vae_file
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@pytest.fixture(scope="session")
+def example_files(server, model_file, tmp_path_factory):
+    """Small seeded files under the names that the Lightning example asks for. It still lacks a text encoder."""
+    folder, example = tmp_path_factory.mktemp("example"), examples.load(examples.LIGHTNING)
+    model = folder / examples.inputs_of(example, "QwenFastLoader")["unet_name"]
+    model.symlink_to(model_file)
+    server.add_model("diffusion_models", model)
+    lora = folder / examples.inputs_of(example, "LoraLoaderModelOnly")["lora_name"]
+    server.add_model("loras", write_lora_file(lora, blocks=1, targets=["attn.to_q"]))
+    server.add_model("vae", write_vae_file(folder / examples.inputs_of(example, "VAELoader")["vae_name"], width=16))
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    missing = [name for name in ("playwright", "comfyui_frontend_package") if not importlib.util.find_spec(name)]
+    if missing := missing + ([] if path else ["chromium on PATH or in CHROMIUM"]):
+        (pytest.fail if os.environ.get("QWEN_FAST_REQUIRE_BROWSER") else pytest.skip)(f"needs {', '.join(missing)}")
+    return path
+
+
+@pytest.fixture(scope="module")
+def editor(chromium, server, client, example_files):
+    """Lives for one module only: while Playwright runs, `asyncio.run` cannot."""
+    from graph_editor import Editor
+    from playwright.sync_api import sync_playwright
+
+    client.post("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Locale": "en"})
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield Editor(browser.new_page(viewport={"width": 1500, "height": 900}, reduced_motion="reduce"), server.url)
+        browser.close()

@@ -1,0 +1,89 @@
+"""Drives ComfyUI's graph editor."""
+
+PACK = "ComfyUI-Qwen-Fast"
+
+# ComfyUI builds the text encoder at full size only, so seeded conditioning takes its place.
+SHRINK = """side => {
+    for (const text of app.graph.findNodesByType("CLIPTextEncode")) {
+        const seeded = LiteGraph.createNode("SeededConditioning");
+        app.graph.add(seeded);
+        seeded.pos = text.pos;
+        const link = app.graph.links.get(text.outputs[0].links[0]);
+        seeded.connect(0, app.graph.getNodeById(link.target_id), link.target_slot);
+        app.graph.remove(text);
+    }
+    app.graph.remove(app.graph.findNodesByType("CLIPLoader")[0]);
+    const [width, height] = app.graph.findNodesByType("EmptySD3LatentImage")[0].widgets;
+    width.value = height.value = side;
+}"""
+
+LOOK_AT = """type => {
+    const [x, y] = app.graph.findNodesByType(type)[0].pos;
+    app.canvas.ds.scale = 1;
+    app.canvas.ds.offset = [560 - x, 190 - y];
+    app.canvas.setDirty(true, true);
+}"""
+
+
+class Editor:
+    def __init__(self, page, url):
+        self.page = page
+        self._errors = []
+        page.set_default_timeout(180_000)
+        page.on("console", self._on_console)
+        page.on("pageerror", lambda error: self._errors.append(f"{error.message} {error.stack}"))
+        page.route(lambda address: not address.startswith(url), lambda route: route.abort())
+        page.goto(url)
+        page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
+
+    @property
+    def pack_errors(self):
+        return [error for error in self._errors if any(name in error for name in (PACK, "QwenFast", "qwen_fast"))]
+
+    def open_template(self, name):
+        self.page.evaluate("() => { app.extensionManager.command.execute('Comfy.BrowseTemplates') }")
+        self.page.get_by_role("dialog").get_by_text(PACK, exact=True).first.click()
+        self.page.get_by_test_id(f"template-workflow-{name}").click()
+        self.page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename == name", arg=name)
+
+    def load(self, workflow):
+        self.page.evaluate("async workflow => { await app.loadGraphData(workflow) }", workflow)
+
+    def export(self):
+        """The workflow as it would be saved, and its API prompt."""
+        exported = self.page.evaluate("async () => JSON.parse(JSON.stringify(await app.graphToPrompt()))")
+        return exported["workflow"], exported["output"]
+
+    def shrink(self, side=32):
+        self.page.evaluate(SHRINK, side)
+
+    def look_at(self, node_type):
+        self.page.evaluate(LOOK_AT, node_type)
+
+    def set_widget(self, node_type, name, value):
+        script = """([type, name, value]) => {
+            app.graph.findNodesByType(type)[0].widgets.find(widget => widget.name == name).value = value;
+        }"""
+        self.page.evaluate(script, [node_type, name, value])
+
+    def set_setting(self, name, value):
+        self.page.evaluate("([name, value]) => app.extensionManager.setting.set(name, value)", [name, value])
+
+    def run(self):
+        """Clicks Run, and returns how the prompt ended."""
+        self.page.evaluate(
+            """() => {
+                window.ending = null;
+                for (const name of ["success", "error"])
+                    app.api.addEventListener(`execution_${name}`, () => { window.ending = name }, { once: true });
+            }"""
+        )
+        self.page.get_by_test_id("queue-button").click()
+        return self.page.wait_for_function("window.ending").json_value()
+
+    def panel(self, one_line=False):
+        return self.page.locator(".qwen-fast.qf-one-line" if one_line else ".qwen-fast:not(.qf-one-line)")
+
+    def _on_console(self, message):
+        if message.type == "error":
+            self._errors.append(f"{message.text} {message.location['url']}")

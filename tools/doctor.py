@@ -1,0 +1,32 @@
+"""Print the card, the versions and what each kernel would do, ready for a bug report."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from .host import ToolError, start_host
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--comfyui", type=Path, metavar="DIR", help="the ComfyUI folder; default: $COMFYUI_PATH")
+    parser.add_argument("--no-probe", action="store_true", help="do not compile and launch a trial kernel")
+    parser.add_argument("--json", action="store_true", help="print JSON, as GET /qwen_fast/status gives it")
+
+
+def run(options: argparse.Namespace) -> int:
+    """Succeeds whenever there is a report: a fallback is a finding."""
+    if options.comfyui is not None:
+        os.environ["COMFYUI_PATH"] = str(options.comfyui)
+    try:
+        start_host()
+    except (ImportError, AttributeError) as error:
+        raise ToolError(
+            f"ComfyUI does not start here ({type(error).__name__}: {error}). Use the Python that runs ComfyUI, "
+            "and update ComfyUI. A running server gives the same report at /qwen_fast/status."
+        ) from error
+    from ..model_patch import diagnosis
+
+    found = diagnosis.diagnose(probe=not options.no_probe)
+    print(json.dumps(found, indent=2) if options.json else diagnosis.as_text(found))
+    return 0

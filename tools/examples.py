@@ -1,0 +1,59 @@
+"""Reads the example workflows in API format, and makes variants of them."""
+
+import copy
+import json
+import zlib
+from typing import Any
+
+from .checkout import ROOT
+
+Json = dict[str, Any]
+LIGHTNING = "qwen_fast_lightning_4_steps"
+STOCK_NODES = {"QwenFastLoader": "UNETLoader", "QwenFastSampler": "KSampler"}
+
+
+def load(name: str) -> Json:
+    return dict(json.loads((ROOT / "api_workflows" / f"{name}.json").read_text(encoding="utf-8")))
+
+
+def node_id(workflow: Json, class_type: str) -> str:
+    return next(key for key, node in workflow.items() if node["class_type"] == class_type)
+
+
+def inputs_of(workflow: Json, class_type: str) -> Json:
+    inputs: Json = workflow[node_id(workflow, class_type)]["inputs"]
+    return inputs
+
+
+def with_inputs(workflow: Json, class_type: str, **inputs: Any) -> Json:
+    changed = copy.deepcopy(workflow)
+    inputs_of(changed, class_type).update(inputs)
+    return changed
+
+
+def with_prompt(workflow: Json, text: str) -> Json:
+    changed = copy.deepcopy(workflow)
+    changed[inputs_of(changed, "QwenFastSampler")["positive"][0]]["inputs"]["text"] = text
+    return changed
+
+
+def with_stock_nodes(workflow: Json) -> Json:
+    mode = node_id(workflow, "QwenSpeedMode")
+    left_out = (mode, node_id(workflow, "QwenKernelStatus"))
+    changed = {key: copy.deepcopy(node) for key, node in workflow.items() if key not in left_out}
+    for node in changed.values():
+        node["class_type"] = STOCK_NODES.get(node["class_type"], node["class_type"])
+        if node["inputs"].get("model") == [mode, 0]:
+            node["inputs"]["model"] = workflow[mode]["inputs"]["model"]
+    return changed
+
+
+def without_encoder(workflow: Json) -> Json:
+    """Each text becomes seeded conditioning of about its length. The server needs the helper nodes."""
+    changed = {key: node for key, node in workflow.items() if node["class_type"] != "CLIPLoader"}
+    for key, node in changed.items():
+        if node["class_type"] == "CLIPTextEncode":
+            text = node["inputs"]["text"]
+            inputs = {"tokens": 6 + len(text.split()), "seed": zlib.crc32(text.encode())}
+            changed[key] = {"class_type": "SeededConditioning", "inputs": inputs}
+    return changed
