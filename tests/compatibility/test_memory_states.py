@@ -1,0 +1,201 @@
+"""Weights that stream, are evicted, or live in a second module tree."""
+
+import importlib
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import comfy.memory_management
+import comfy.model_management
+import comfy.multigpu
+import pytest
+import torch
+from comparing import MODES, assert_differs, assert_matches, follow_stock, narrow
+from kernel_cases import ON_GPU, error
+from sampling import assert_fast_path, moded, sample, states, text
+from stock_nodes import lora_file, with_lora
+
+from qwen_fast.model_patch.engine import find_engine
+from qwen_fast.model_patch.status import last_status
+from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION
+
+BLOCKS = 3
+DYNAMIC = comfy.memory_management.aimdo_enabled
+dynamic_only = pytest.mark.skipif(not DYNAMIC, reason="needs dynamic VRAM")
+
+
+@contextmanager
+def room_for(share):
+    """Each model that loads meanwhile finds room on the card for that share of its weights."""
+    if DYNAMIC:  # its own limit counts in pages that are as large as a narrow model
+        owner, name = importlib.import_module("comfy_aimdo.model_vbar").ModelVBAR, "fault"
+
+        def limited(vbar, address, size):
+            return original(vbar, address, size) if address + size - vbar.base_addr <= share * vbar.offset else None
+    else:
+        owner, name = comfy.model_management.LoadedModel, "model_load"
+
+        def limited(loaded, memory=0, **options):
+            return original(loaded, max(share * loaded.model_memory() - loaded.model_loaded_memory(), 0.1), **options)
+
+    original = getattr(owner, name)
+    with patch.object(owner, name, limited):
+        yield
+
+
+def load(lora=True, **options):
+    patcher = narrow(BLOCKS, **options)
+    return with_lora(patcher, lora_file(BLOCKS, targets=ATTENTION + MLP + MODULATION)) if lora else patcher
+
+
+def assert_streamed(patcher):
+    assert_fast_path(patcher, graphs=False)
+    assert DYNAMIC or patcher.model.model_lowvram
+    assert states(patcher)["cuda_graph"] == "fallback"
+
+
+@pytest.mark.parametrize("share", [0.5, 0], ids=["half", "none"])
+def test_a_lora_applied_at_each_call_under_offload(share):
+    plain = sample(load(lora=False))
+    with room_for(share):
+        tuned = load()
+        follow_stock(tuned, unlike=plain, graphs=False)
+        assert_streamed(tuned)
+        assert DYNAMIC or tuned.model.lowvram_patch_counter > 0
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_scaled", "int8_convrot"])
+def test_exact_follows_a_half_offloaded_8_bit_file_with_a_lora(format):
+    with room_for(0.5):
+        stock, ours = load(format=format), moded(load(format=format), "exact")
+        assert torch.equal(sample(ours, cfg=1.0), sample(stock, cfg=1.0))
+        assert_fast_path(ours, graphs=False)
+
+
+@pytest.mark.parametrize("mode", ["fast", "8bit"] if ON_GPU else ["fast"])
+def test_offload_keeps_int8s_rotation_and_its_lora(mode):
+    resident = sample(moded(load(format="int8_convrot"), mode), cfg=1.0)
+    effect = error(sample(load(lora=False), cfg=1.0), resident)
+    with room_for(0.5):
+        ours = moded(load(format="int8_convrot"), mode)
+        assert error(sample(ours, cfg=1.0), resident) < effect / 4
+        assert_streamed(ours)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["fast", "8bit"])
+@pytest.mark.parametrize("format", ["bf16", "fp8", "fp8_scaled", "int8_convrot"])
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=dynamic_only)], ids=["plain", "lora"])
+def test_where_a_weight_lives_changes_no_bit(mode, format, lora):
+    """Without dynamic VRAM, ComfyUI itself adds a LoRA in another precision when it offloads."""
+    resident = sample(moded(load(lora, format=format), mode))
+    for share in (0.5, 0):
+        with room_for(share):
+            ours = moded(load(lora, format=format), mode)
+            assert torch.equal(sample(ours), resident), share
+            assert_streamed(ours)
+
+
+@pytest.mark.gpu
+@dynamic_only
+@pytest.mark.parametrize("mode", [*MODES, "8bit"])
+def test_resident_blocks_replay_while_others_stream(mode):
+    """ComfyUI places the largest layers first, so what does not fit here is the last block's attention."""
+    resident = sample(moded(load(lora=False), mode))
+    with room_for(0.95):
+        ours = moded(load(lora=False), mode)
+        assert torch.equal(sample(ours), resident)
+        assert_streamed(ours)
+    status = last_status(ours)
+    assert 0 < status["graphs"]["replays"] < status["blocks"]["pack"], status
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_eviction_in_the_middle_of_a_run(mode):
+    def run(patcher):
+        steps = []
+
+        def evict(args):
+            steps.append(None)
+            if len(steps) == 3:
+                assert patcher.partially_unload(patcher.offload_device, patcher.loaded_size() // 2) > 0
+            return args["denoised"]
+
+        patcher.set_model_sampler_post_cfg_function(evict)
+        return sample(patcher, steps=6)
+
+    ours = moded(load(), mode)
+    assert_matches(mode, run(ours), run(load()))
+    assert_fast_path(ours, graphs=False)
+
+
+EVICTIONS = {
+    "unloaded": lambda patcher: comfy.model_management.unload_all_models(),
+    "half evicted": lambda patcher: patcher.partially_unload(patcher.offload_device, patcher.loaded_size() // 2),
+    "all evicted": lambda patcher: patcher.partially_unload(patcher.offload_device, 1e32),
+}
+
+
+@pytest.mark.parametrize("mode", [*MODES, "8bit"] if ON_GPU else MODES)
+def test_eviction_between_prompts_leaves_no_stale_address(mode):
+    """Another model then takes the freed memory, as a text encoder does. The first prompt returns, for its graphs."""
+    prompts = [text(9), text(14, seed=3)]
+    fresh = moded(load(), mode)
+    expected = [sample(fresh, prompt) for prompt in prompts]
+    ours = moded(load(), mode)
+    sample(ours, prompts[0])
+    for name, evict in EVICTIONS.items():
+        evict(ours)
+        sample(narrow(1, seed=9), steps=1, cfg=1.0)
+        for prompt, result in zip(prompts, expected, strict=True):
+            assert torch.equal(sample(ours, prompt), result), name
+            assert_fast_path(ours)
+
+
+@pytest.mark.parametrize("mode", [*MODES, "8bit"])
+def test_unloading_gives_back_all_scratch_memory_and_graphs(mode):
+    ours = moded(load(lora=False), mode)
+    for side in (32, 96, 64):
+        sample(ours, size=(side, side), cfg=1.0)
+    engine = find_engine(ours.model.diffusion_model)
+    assert engine.arena.size > 0
+    comfy.model_management.unload_all_models()
+    assert (engine.arena.size, len(engine.graphs)) == (0, 0)
+
+
+SECOND_TREES = {
+    "without dynamic VRAM": lambda patcher: patcher.clone(disable_dynamic=True, force_deepcopy=not DYNAMIC),
+    "deep clone": lambda patcher: patcher.deepclone_multigpu(),
+}
+
+
+@pytest.mark.parametrize("kind", SECOND_TREES)
+@pytest.mark.parametrize("mode", MODES)
+def test_a_second_module_tree_runs_on_its_own_weights(mode, kind):
+    first = moded(load(lora=False), mode)
+    plain = sample(first)
+    second = with_lora(SECOND_TREES[kind](first), lora_file(BLOCKS, targets=ATTENTION + MODULATION))
+    assert second.model is not first.model
+    expected = sample(moded(second, "off"))
+    assert_differs(expected, plain)
+    for _ in range(2):
+        assert_matches(mode, sample(second), expected)
+        assert_fast_path(second)
+        assert torch.equal(sample(first), plain)
+    assert find_engine(first.model.diffusion_model) is not find_engine(second.model.diffusion_model)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_multi_gpu_clone_runs_our_block_on_its_worker_thread(monkeypatch, mode):
+    """With one device, ComfyUI hands every call to the clone. Graphs are off, as they are with several cards."""
+    pool = comfy.multigpu.MultiGPUThreadPool
+    monkeypatch.setattr(comfy.multigpu, "MultiGPUThreadPool", lambda devices: pool(devices[:1]))
+    shared = load(lora=False)
+    clone = shared.deepclone_multigpu()
+    clone.is_multigpu_base_clone = True
+    shared.set_additional_models("multigpu", [clone])
+    ours = moded(with_lora(shared, lora_file(BLOCKS, targets=ATTENTION + MLP + MODULATION)), mode, cuda_graphs=False)
+    expected = sample(load())
+    for _ in range(2):
+        assert_matches(mode, sample(ours), expected)
+        assert_fast_path(ours, graphs=False)
+    assert find_engine(clone.model.diffusion_model).arena.size > 0
