@@ -10,6 +10,7 @@ import folder_paths
 import torch
 from comfy_api.latest import ComfyExtension, io
 
+from . import soak_faults
 from .profiling import KernelProfiler, PythonProfiler
 from .seeded import seeded_conditioning
 
@@ -124,9 +125,47 @@ class StopProfile(io.ComfyNode):  # type: ignore[misc]
         return io.NodeOutput(ui={"profile": [_profilers.pop().stop()]})
 
 
+class ArmFault(io.ComfyNode):  # type: ignore[misc]
+    """Passes on the sampler's latent, so that it runs before the sampler that is to meet the fault."""
+
+    @classmethod
+    def define_schema(cls) -> Any:
+        inputs = [io.Latent.Input("latent"), io.Combo.Input("fault", options=list(soak_faults.FAULTS))]
+        return io.Schema(node_id="ArmFault", category=CATEGORY, inputs=inputs, outputs=[io.Latent.Output()])
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        return uuid.uuid4().hex
+
+    @classmethod
+    def execute(cls, latent: dict[str, Any], fault: str) -> Any:
+        soak_faults.arm(fault)
+        return io.NodeOutput(latent)
+
+
+class VramInUse(io.ComfyNode):  # type: ignore[misc]
+    """Reports the driver's figure for the whole card once the allocator's cache is empty, or 0 without a card."""
+
+    @classmethod
+    def define_schema(cls) -> Any:
+        inputs = [io.Latent.Input("after", optional=True)]
+        return io.Schema(node_id="VramInUse", category=CATEGORY, inputs=inputs, is_output_node=True)
+
+    @classmethod
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        return uuid.uuid4().hex
+
+    @classmethod
+    def execute(cls, after: Any = None) -> Any:
+        comfy.model_management.soft_empty_cache()
+        device = comfy.model_management.get_torch_device()
+        free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (0, 0)
+        return io.NodeOutput(ui={"bytes": [total - free]})
+
+
 class Helpers(ComfyExtension):  # type: ignore[misc]
     async def get_node_list(self) -> list[Any]:
-        return [SeededConditioning, LatentSink, ReleaseMemory, StartProfile, StopProfile]
+        return [SeededConditioning, LatentSink, ReleaseMemory, StartProfile, StopProfile, ArmFault, VramInUse]
 
 
 async def comfy_entrypoint() -> Helpers:
