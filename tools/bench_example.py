@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import examples
 from .arguments import picture_side, positive, several_of
-from .client import PromptError
+from .client import PromptError, Result
 from .examples import Json
 from .host import start_host
 from .recipe import FULL_BLOCKS
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--also", type=several_of(("exact", "8bit")), default=[], metavar="MODES", help="more modes: exact,8bit"
     )
+    parser.add_argument("--compare", action="store_true", help="then run the comparison example on the same files")
     parser.add_argument("--output", type=Path, metavar="DIR", help="keeps the report, the log and the first pictures")
     parser.add_argument("--scratch", type=Path, metavar="DIR", help="for 30 GB of files; default: /dev/shm")
     small = parser.add_argument_group("a smaller job, for a machine without a large card")
@@ -56,7 +57,9 @@ def run(options: argparse.Namespace) -> int:
             report["runs"][name] = _time(server, name, example, options)
             if options.output:
                 (options.output / "example.json").write_text(json.dumps(report, indent=1), encoding="utf-8")
-    print(f"\n{_summary(report)}")
+        print(f"\n{_summary(report)}", flush=True)
+        if options.compare:
+            _compare(server, latent, options)
     return int(any("error" in timed for timed in report["runs"].values()))
 
 
@@ -107,9 +110,25 @@ def _time(server: Server, name: str, example: Json, options: argparse.Namespace)
             timed["statuses"].append(result.status(status))
             timed["status_text"] = result.outputs[status]["text"][0]
         if options.output and index == 0:
-            (saved,) = result.outputs[examples.node_id(workflow, "SaveImage")]["images"]
-            shutil.copyfile(server.output / saved["subfolder"] / saved["filename"], options.output / f"{name}.png")
+            shutil.copyfile(_picture(server, workflow, result), options.output / f"{name}.png")
     return timed | {"first": timed["seconds"][0], "warm": statistics.median(timed["seconds"][1:])}
+
+
+def _compare(server: Server, latent: Json, options: argparse.Namespace) -> None:
+    from PIL import Image
+
+    workflow = examples.with_inputs(examples.load(examples.COMPARISON), "EmptySD3LatentImage", **latent)
+    workflow[examples.node_id(workflow, "QwenFastLoader")]["class_type"] = "UNETLoader"  # its model is still loaded
+    result = server.client.run(examples.without_encoder(workflow) if options.no_encoder else workflow)
+    print(f"\n{result.outputs[examples.node_id(workflow, 'QwenSpeedCompare')]['text'][0]}")
+    if options.output:
+        with Image.open(_picture(server, workflow, result)) as sheet:
+            sheet.save(options.output / "comparison.jpg")
+
+
+def _picture(server: Server, workflow: Json, result: Result) -> Path:
+    (saved,) = result.outputs[examples.node_id(workflow, "SaveImage")]["images"]
+    return Path(server.output, saved["subfolder"], saved["filename"])
 
 
 def _summary(report: Json) -> str:

@@ -9,6 +9,7 @@ from .checkout import ROOT
 
 Json = dict[str, Any]
 LIGHTNING = "qwen_fast_lightning_4_steps"
+COMPARISON = "qwen_fast_compare_modes"
 STOCK_NODES = {"QwenFastLoader": "UNETLoader", "QwenFastSampler": "KSampler"}
 
 

@@ -3,7 +3,7 @@
 import { t } from "./translate.js";
 import { element } from "./views.js";
 
-const MARGIN = 6;
+const MARGIN = 10;
 const TALLEST = 640;
 
 export class Panel {

@@ -7,7 +7,7 @@ import { loadTranslations } from "./translate.js";
 import { comparisonTable, statusLine, statusTable } from "./views.js";
 
 const VIEWS = {
-  QwenFastSampler: { key: "qwen_fast", render: statusLine, width: 340, height: 36, oneLine: true },
+  QwenFastSampler: { key: "qwen_fast", render: statusLine, width: 340, height: 44, oneLine: true },
   QwenKernelStatus: { key: "qwen_fast", render: statusTable, width: 400, height: 120 },
   QwenSpeedCompare: { key: "qwen_fast_compare", render: comparisonTable, width: 460, height: 120 },
 };

@@ -16,6 +16,7 @@ const line = (className, ...facts) => element("div", className, facts.filter(Boo
 const state = (name, text) => element("span", `qf-state qf-${name}`, text);
 const stateName = (name) => ({ active: t("active"), fallback: t("fallback"), off: t("off") })[name] ?? name;
 const fix = (text) => text && element("div", "qf-fix", element("b", "", t("Fix:")), " ", text);
+const why = (cause) => element("div", "qf-why", cause.reason, fix(cause.fix));
 
 function stepTime(status) {
   return status.steps > 0 && t("{ms} ms a step", { ms: count(Math.round(status.ms_per_step)) });
@@ -66,8 +67,8 @@ function featureRows(group) {
     const cells = [name, state(group.state, stateName(group.state)), calls > 0 && t("{n} calls", { n: count(calls) })];
     return element("tr", "", ...cells.map((cell) => element("td", "", cell)));
   });
-  const why = Object.assign(element("td", "qf-why", group.reason, fix(group.fix)), { colSpan: 3 });
-  return element("tbody", "", ...rows, group.reason && element("tr", "", why));
+  const cause = Object.assign(element("td", "", why(group)), { colSpan: 3 });
+  return element("tbody", "", ...rows, group.reason && element("tr", "", cause));
 }
 
 export function comparisonTable(report) {
@@ -118,8 +119,7 @@ function remarks(rows) {
   }
   const fallbacks = [...causes.values()].map((cause) => {
     const heading = state("fallback", t("Fell back in {modes}:", { modes: [...cause.modes].join(", ") }));
-    const why = element("div", "qf-why", cause.reason, fix(cause.fix));
-    return element("div", "qf-note", heading, " ", [...cause.names].join(", "), why);
+    return element("div", "qf-note", heading, " ", [...cause.names].join(", "), why(cause));
   });
   return [...fallbacks, ...others];
 }

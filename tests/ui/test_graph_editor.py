@@ -73,13 +73,11 @@ class TestAnExampleFromTheTemplateBrowser:
         assert not values["QwenKernelStatus"]
         assert len(values["QwenFastSampler"]) == 7
 
-    def test_the_table_is_translated(self, editor, status):
-        editor.set_setting("Comfy.Locale", "zh")
-        try:
-            self.report(editor, status)
-            assert "模式 fast" in editor.panel().inner_text()
-        finally:
-            editor.set_setting("Comfy.Locale", "en")
+    def test_the_table_is_translated_and_survives_a_reload_as_an_earlier_one(self, editor, status):
+        for language, title in (("zh", "模式 fast"), ("en", "Mode fast")):
+            editor.set_setting("Comfy.Locale", language)  # the frontend then loads the workflow again
+            editor.panel().get_by_text(title).wait_for()
+            assert editor.panel().get_attribute("data-state") == "earlier"
 
     def test_markup_is_shown_as_text_and_a_long_report_fits(self, editor, status):
         markup = "<img src=x.png><b>bold</b>.safetensors"
