@@ -20,8 +20,8 @@ async def run(http: aiohttp.ClientSession, workflow: dict[str, Any]) -> dict[str
     client_id = uuid.uuid4().hex
     async with http.ws_connect("/ws", params={"clientId": client_id}) as socket:
         reply = await http.post("/prompt", json={"prompt": workflow, "client_id": client_id})
-        if not reply.ok:
-            raise SystemExit(f"ComfyUI refused the workflow: {await reply.text()}")
+        if not reply.ok or (await reply.json())["node_errors"]:  # ComfyUI queues whichever outputs are valid
+            raise SystemExit(f"ComfyUI refused the workflow, or part of it: {await reply.text()}")
         prompt_id = (await reply.json())["prompt_id"]
         async for message in socket:
             event = message.json() if message.type == aiohttp.WSMsgType.TEXT else {"data": {}}

@@ -14,12 +14,13 @@ from qwen_fast.tools.seeded.text_encoder import encoder_layout
 
 
 def test_the_example_is_timed_beside_stock(tmp_path, capsys):
-    small = ["--blocks", "1", "--size", "32", "--prompts", "1", "--no-encoder"]
+    small = ["--blocks", "1", "--size", "32", "--prompts", "1", "--no-encoder", "--compare"]
     assert cli.main(["bench-example", *small, "--output", str(tmp_path)]) == 0
     runs = json.loads((tmp_path / "example.json").read_text())["runs"]
     assert {name: len(timed["seconds"]) for name, timed in runs.items()} == {"example": 2, "stock": 2}
     assert [status["blocks"]["pack"] for status in runs["example"]["statuses"]] == [4, 4]
     assert "without the text encoder" in capsys.readouterr().out
+    assert (tmp_path / "comparison.jpg").is_file()
     with Image.open(tmp_path / "stock.png") as picture:
         assert not any(node["class_type"].startswith("Qwen") for node in json.loads(picture.text["prompt"]).values())
 

@@ -13,8 +13,9 @@ import pytest
 import tomllib
 
 import qwen_fast
-from qwen_fast.tools import cli, install
+from qwen_fast.tools import cli, examples, install
 from qwen_fast.tools.checkout import ROOT
+from qwen_fast.tools.client import PromptError
 from qwen_fast.tools.server import Server
 from qwen_fast.tools.workflow import Workflow
 
@@ -44,6 +45,9 @@ def check_installed(pack, model_file):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"{server.url}{web}/docs/QwenSpeedMode.md") as page:
             assert page.read().startswith(b"# Qwen Speed Mode")
+        assert server.client.get(f"/api/workflow_templates/{quote(pack.name)}/{examples.LIGHTNING}.json")["nodes"]
+        with pytest.raises(PromptError, match="404"):
+            server.client.get(f"{web}/absent.js")
 
 
 @pytest.fixture
@@ -66,8 +70,8 @@ def wheel(tmp_path_factory):
 def test_a_git_clone_works_under_any_name(tmp_path, model_file):
     if not (ROOT / ".git").exists() or not shutil.which("git"):
         pytest.skip("needs a git checkout")
-    run("git", "clone", "--quiet", ROOT, tmp_path / "my pack-v1.2")
-    check_installed(tmp_path / "my pack-v1.2", model_file)
+    run("git", "clone", "--quiet", ROOT, tmp_path / "千问 pack-v1.2")
+    check_installed(tmp_path / "千问 pack-v1.2", model_file)
 
 
 def test_the_wheel_holds_the_whole_pack(wheel):

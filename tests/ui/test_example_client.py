@@ -42,11 +42,14 @@ def test_the_client_follows_progress_saves_the_image_and_prints_the_status(submi
     assert (examples.inputs_of(sent, "QwenFastSampler")["seed"], sent["text"]["inputs"]["prompt"]) == (41, "A fox")
 
 
-def test_the_client_says_why_a_workflow_was_refused(submit, workflow):
+def test_the_client_says_why_a_workflow_was_refused(submit, workflow, client):
     done = submit(examples.with_inputs(workflow, "VAELoader", vae_name="absent.safetensors"))
     assert done.returncode == 1
     assert "absent.safetensors" in done.stderr
     assert "Traceback" not in done.stderr
+    client.run(
+        {"wait": {"class_type": "PreviewAny", "inputs": {"source": "done"}}}
+    )  # waits for the valid part, which ComfyUI runs
 
 
 def test_the_status_route_answers_during_a_run_and_only_reads(client, workflow, on_gpu):
