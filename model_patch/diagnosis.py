@@ -92,7 +92,7 @@ def _versions() -> dict[str, str | None]:
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "hip": torch.version.hip,
-        "triton": getattr(backend.triton, "__version__", None),
+        "triton": getattr(sys.modules.get("triton"), "__version__", None),
         **dict.fromkeys(PACKAGES),
     }
     with contextlib.suppress(ImportError):

@@ -14,7 +14,7 @@ import tomllib
 
 import qwen_fast
 from qwen_fast.tools import cli, examples, install
-from qwen_fast.tools.checkout import ROOT
+from qwen_fast.tools.checkout import ROOT, python_command
 from qwen_fast.tools.client import PromptError
 from qwen_fast.tools.server import Server
 from qwen_fast.tools.workflow import Workflow
@@ -83,12 +83,18 @@ def test_the_wheel_holds_the_whole_pack(wheel):
 def test_the_wheel_installs_itself_into_comfyui(wheel, comfyui, model_file):
     site = comfyui / "site"
     run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--target", site, wheel)
-    environment = os.environ | {"PYTHONPATH": str(site), "PYTHONPROFILEIMPORTTIME": "1"}
-    command = [sys.executable, site / "bin" / "qwen-fast", "install", "--comfyui", comfyui]
-    done = subprocess.run(command, cwd=comfyui, env=environment, capture_output=True, text=True, check=True)
-    assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & set(HEAVY)
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    run(sys.executable, site / "bin" / "qwen-fast", "install", "--comfyui", comfyui, cwd=comfyui, env=environment)
     shutil.rmtree(site)
     check_installed(comfyui / "custom_nodes" / install.FOLDER, model_file)
+
+
+def test_the_command_starts_without_comfyuis_packages():
+    """`install` has to work from any Python, and `start_host` has to come before torch."""
+    command = python_command("qwen_fast.tools.cli", "--help")
+    done = subprocess.run([command[0], "-X", "importtime", *command[1:]], capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert [name for name in HEAVY if name in imported] == []
 
 
 def test_an_update_replaces_its_own_files_and_keeps_the_users(comfyui):
