@@ -104,6 +104,19 @@ def test_an_unknown_layer_class_is_called_and_gets_the_other_kernels(stock):
     assert_own_layers_ran(packed, unlike=sample(stock))
 
 
+def test_an_unknown_layer_is_given_only_the_prompts_own_rows():
+    """nvfp4 takes one scale from its whole input, so a row of scratch memory there would spoil all others."""
+    stock, rows = narrow(1), set()
+    block = stock.model.diffusion_model.transformer_blocks[0]
+    for layer in (block.attn.add_q_proj, block.attn.to_add_out, block.txt_mlp.net[2]):
+        layer.__class__ = PackedLinear
+        layer.register_forward_pre_hook(lambda _, args: rows.add(args[0].shape[1]))
+    ours = moded(stock)
+    sample(ours, text(9), size=(32, 32), steps=1, cfg=1.0)
+    assert_fast_path(ours, graphs=False)
+    assert rows == {9}
+
+
 def nvfp4_state_dict(recipe):
     weights = seeded_state_dict(recipe)
     description = torch.tensor(list(json.dumps({"format": "nvfp4"}).encode()), dtype=torch.uint8)
