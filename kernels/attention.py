@@ -45,7 +45,11 @@ def _attention(
 ) -> None:
     top, left, batch = tl.program_id(0) * TILE, tl.program_id(1) * 128, tl.program_id(2)
     queries = q.load([batch, top, left]).reshape(TILE, 128)
-    state = tl.zeros((TILE, 128), tl.float32), tl.zeros((TILE,), tl.float32), tl.full((TILE,), float("-inf"), tl.float32)
+    state = (
+        tl.zeros((TILE, 128), tl.float32),
+        tl.zeros((TILE,), tl.float32),
+        tl.full((TILE,), float("-inf"), tl.float32),
+    )
     last = (keys - 1) // TILE * TILE
     for start in range(0, last, TILE):
         scores = tl.dot(queries, k.load([batch, start, left]).reshape(TILE, 128).T)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 try:
-    import triton
+    import triton as triton
     from triton import language
 except Exception:  # A broken install raises more than ImportError.
     triton = language = None

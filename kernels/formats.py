@@ -67,7 +67,7 @@ def _hadamard(device: torch.device) -> Tensor:
 
 def rotate(x: Tensor) -> Tensor:
     """The rotation of int8 convrot files, in fp32. It is its own inverse."""
-    return (x.float().unflatten(-1, (-1, ROTATION_GROUP)) @ _hadamard(x.device)).flatten(-2)
+    return (torch.unflatten(x.float(), -1, (-1, ROTATION_GROUP)) @ _hadamard(x.device)).flatten(-2)
 
 
 def as_bits(stored: Tensor | None) -> Tensor | None:

@@ -127,7 +127,7 @@ def _norm_modulate(
         else:  # rounded where eager stores a tensor
             offset = tl.load(shift + batch * shift_batch + column).to(tl.float32)
             modulated = tl.fma(normed.to(half).to(tl.float32), factor.to(half).to(tl.float32), offset)
-        outputs += (modulated,)  # type: ignore[assignment]
+        outputs += (modulated,)
 
     for index in tl.static_range(WIDTH // CHUNK):
         column = index * CHUNK + tl.arange(0, CHUNK)

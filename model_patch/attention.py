@@ -27,7 +27,9 @@ class Attention:
         self._q, self._k, self._v, self._out = qkv_out
         *self._by_head, self._out_by_head = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in qkv_out)
         self._shape = (*self._q.shape, self._k.shape[1])
-        self.chosen = host is not comfy.ldm.modules.attention.attention_pytorch or "optimized_attention_override" in options
+        self.chosen = (
+            host is not comfy.ldm.modules.attention.attention_pytorch or "optimized_attention_override" in options
+        )
 
     def __call__(self, module: Any, last_block: bool, mask: Tensor | None = None) -> None:
         """cuDNN keeps the CPU busy for 40 ms or more at each new length, while the card would have nothing to do.
@@ -41,14 +43,18 @@ class Attention:
             return
         if last_block or self._shape[-1] > LONGEST_UNPLANNED:
             self._plan.attended.add(self._shape)
-        if self._shape in self._plan.attended or not ops.attempt(attention, self._q, self._k, self._v, self._heads, self._out):
+        if self._shape in self._plan.attended or not ops.attempt(
+            attention, self._q, self._k, self._v, self._heads, self._out
+        ):
             with sdpa_kernel(CUDNN_FIRST, set_priority=True):
                 self._out_by_head.copy_(torch.nn.functional.scaled_dot_product_attention(*self._by_head))
             ops.count("attention")
 
     def as_stock(self, module: Any, mask: Tensor | None = None) -> None:
         preferred, operands = module._modules.get("comfy_attention"), self._by_head
-        arguments = {"transformer_options": self._options} | ({} if preferred is None else {"preferred_attention": preferred})
+        arguments = {"transformer_options": self._options} | (
+            {} if preferred is None else {"preferred_attention": preferred}
+        )
         if self.chosen:  # foreign code may keep what it is given, and our buffers are about to be reused
             operands = [x.clone(memory_format=torch.contiguous_format) for x in operands]
         self._out.copy_(self._host(*operands, self._heads, mask, skip_reshape=True, **arguments))

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+_idle_streams: dict[torch.device, list[Any]] = {}  # reused, as cuBLAS may keep 32 MiB for each stream it has seen
+
 
 class CaptureError(RuntimeError):
     pass
@@ -25,7 +27,8 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream: Any = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        idle = _idle_streams.setdefault(device, [])
+        self._stream = idle.pop() if idle else torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
         with torch.cuda.stream(self._stream):  # cuBLAS has to allocate its workspaces outside a capture
@@ -71,6 +74,7 @@ class Recorder:
     def close(self) -> None:
         torch.cuda.synchronize(self._device)
         self._graphs.clear()
+        _idle_streams[self._device].append(self._stream)
         # Under cudaMallocAsync the driver keeps what graphs allocated until it is told otherwise.
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         driver.cuDeviceGraphMemTrim(self._device.index)

@@ -35,6 +35,7 @@ class Block(NamedTuple):
     own_layers: list[nn.Module]  # the host's, even where we run a copy
     kind: int  # stands for the layers' formats
     coarse: bool
+    pads_text: bool
 
 
 def forward(plan: Plan, block: Block, frame: Frame) -> None:

@@ -44,10 +44,10 @@ class Frame:
     The padding holds whatever was there. It is harmless: rows meet only in attention, which starts after it.
     """
 
-    def __init__(self, plan: Plan, model: Any, host: Any, call: Call, half_fma: bool) -> None:
+    def __init__(self, plan: Plan, model: Any, host: Any, call: Call, pads_text: bool, half_fma: bool) -> None:
         arena, dtype, split = plan.arena, plan.dtype, call.timestep_zero_index
         (batch, text_rows, width), image_rows = call.encoder_hidden_states.shape, call.hidden_states.shape[1]
-        padding = 0 if plan.stock_arithmetic else -text_rows % TEXT_STEP
+        padding = -text_rows % TEXT_STEP if pads_text else 0
         start, blocks, given = padding + text_rows, len(model.transformer_blocks), call.image_rotary_emb
         rows = start + image_rows
         self.key = (batch, start, image_rows, split, len(given), given.dtype, half_fma)
@@ -65,7 +65,9 @@ class Frame:
 
         spans = [slice(None)] if split is None else [slice(split), slice(split, None)]
         self.text = stream("text", slice(start), [(slice(None), self.modulation[:, :batch, 1])])
-        self.image = stream("image", slice(start, None), list(zip(spans, self.modulation[:, :, 0].split(batch, 1), strict=True)))
+        self.image = stream(
+            "image", slice(start, None), list(zip(spans, self.modulation[:, :, 0].split(batch, 1), strict=True))
+        )
         self.outputs = (self.text.x[:, padding:], self.image.x)
 
         heads = model.transformer_blocks[0].attn.heads

@@ -51,7 +51,10 @@ def bind(plan: Plan, index: int, count: int, module: Any, forward: Any, home: st
     before = Stage.of([*text.qkv, *image.qkv], [*norms[:2], *norms[4:6]])
     after = Stage.of([*layers[3:6], *layers[9:]])
     kind = plan.engine.name_kind(tuple(layer.kind for layer in layers))
-    return Block(index, module, text, image, before, after, own, kind, any(layer.coarse for layer in layers))
+    coarse = any(layer.coarse for layer in layers)
+    # Code that is not ours may look across rows, as a scale for a whole input does.
+    pads_text = not plan.stock_arithmetic and not any(layer.opaque for layer in layers[:6])
+    return Block(index, module, text, image, before, after, own, kind, coarse, pads_text)
 
 
 def _stream(layers: list[Linear], norms: list[Any]) -> StreamLayers:

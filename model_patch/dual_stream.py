@@ -16,6 +16,7 @@ from .dual_frame import Call, Frame
 from .overriding import overriding
 from .plan import Plan
 
+STREAMS = ("encoder_hidden_states", "hidden_states")  # in the order that a block returns them
 REPLACEMENTS = "patches_replace.dit"
 BLOCK_HOOKS = ("double_block", REPLACEMENTS)  # these see a block's inputs and outputs
 HONOURED_HOOKS = (*BLOCK_HOOKS, "post_input")
@@ -27,6 +28,7 @@ class Admitted(NamedTuple):
 
     call: Call
     frame: Frame
+    setting: tuple[object, ...]  # what else the frame was made for
     kind: tuple[object, ...]  # of input, for the first-use check
     lend: bool  # nobody keeps a block's inputs or outputs, so blocks may pass the arena's own buffers along
     tabled: bool  # the frame already holds every block's modulation
@@ -42,7 +44,8 @@ class DualStream:
         self._count = len(model.transformer_blocks)
         self._blocks: dict[int, Block | Refusal] = {}
         self._modulation = modulation.Modulation(plan, model)
-        self._half_fma = self._settle_rounding()
+        self._refusal = host.missing_from(self._home, "apply_rope1", "optimized_attention_masked")
+        self._half_fma = not self._refusal and self._settle_rounding()
         self._trusted = False
         self._last: Admitted | None = None
 
@@ -73,49 +76,61 @@ class DualStream:
         comfy.model_management.throw_exception_if_processing_interrupted()
         if index not in self._blocks:
             self._blocks[index] = dual_layers.bind(self._plan, index, self._count, module, stock, self._home.__name__)
-        block = self._blocks[index]
+        block = self._refusal or self._blocks[index]
         outcome = block if isinstance(block, Refusal) else self._checked(block, stock, args, kwargs)
-        if isinstance(outcome, Refusal):
-            self._plan.ops.count("block", outcome)
-            return stock(*args, **kwargs)
-        return outcome
+        if not isinstance(outcome, Refusal):
+            return outcome
+        self._plan.ops.count("block", outcome)
+        self._take_back(kwargs)  # this may be foreign code, which can keep its inputs or change them
+        return stock(*args, **kwargs)
 
-    def _admit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Admitted | Refusal:
+    def _take_back(self, kwargs: dict[str, Any]) -> None:
+        """Swaps copies in for the buffers that the last frame lent, and retires that frame."""
+        if self._last is not None:
+            kwargs.update({name: kwargs[name].clone() for name in STREAMS if name in kwargs})
+        self._last = None
+
+    def _admit(self, block: Block, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Admitted | Refusal:
         plan, last = self._plan, self._last
         if refusal := host.argument_refusal(kwargs, Call._fields):
             return refusal
         if args or not all(name in kwargs for name in Call._fields[:-1]):
             return Refusal("the block is called in a way that ComfyUI's own loop does not use", host.UPDATE)
-        call = Call(**kwargs)
-        if last and _continues(last.call, call):
+        options = kwargs["transformer_options"]  # a hook may add other hooks between two blocks
+        hooks = host.hook_names(options)
+        setting = (block.pads_text, "optimized_attention_override" in options, *hooks)
+        if last and last.setting == setting and _continues(last.call, call := Call(**kwargs)):
             return last._replace(call=call)
-        if refusal := _input_refusal(plan, call) or host.hook_refusal(call.transformer_options, HONOURED_HOOKS):
+        self._take_back(kwargs)
+        call = Call(**kwargs)
+        if refusal := _input_refusal(plan, call) or host.hook_refusal(options, HONOURED_HOOKS):
             return refusal
 
-        hooks = host.hook_names(call.transformer_options)
-        frame = Frame(plan, self._model, self._home, call, self._half_fma)
+        frame = Frame(plan, self._model, self._home, call, block.pads_text, self._half_fma)
         undisturbed = self._trusted and REPLACEMENTS not in hooks  # a replacement may change any argument, in place
         tabled = undisturbed and self._modulation.usable
         if tabled:
-            self._modulation.fill(frame.modulation, call.temb, len(call.hidden_states), call.transformer_options)
+            self._modulation.fill(frame.modulation, call.temb, len(call.hidden_states), options)
         kind = (frame.mask is None, call.timestep_zero_index is None, frame.attention.chosen, tabled, *hooks)
         lend = self._trusted and not any(hook in BLOCK_HOOKS for hook in hooks)
-        admitted = Admitted(call, frame, kind, lend, tabled)
+        admitted = Admitted(call, frame, setting, kind, lend, tabled)
         self._last = admitted if undisturbed else None
         return admitted
 
     def _checked(self, block: Block, stock: Any, args: Any, kwargs: Any) -> Sequence[Tensor] | Refusal:
-        admitted = self._admit(args, kwargs)
+        admitted = self._admit(block, args, kwargs)
         if isinstance(admitted, Refusal):
             return admitted
         plan, call = self._plan, admitted.call
         kind = (plan.signature, block.kind, admitted.kind)
         if kind in plan.engine.verdicts:
             return plan.engine.verdicts[kind] or self._run(block, admitted)
-        given = {name: kwargs[name].clone() for name in ("encoder_hidden_states", "hidden_states")}
+        given = {name: kwargs[name].clone() for name in STREAMS}
         kwargs.update(given)  # ours may overwrite the originals, which stock still needs if the check fails
         ours = partial(self._run, block, admitted._replace(call=call._replace(**given), lend=False))
-        return check.first_use(plan, kind, lambda: [*given.values()], ours, partial(stock, **kwargs), block.own_layers, block.coarse)
+        return check.first_use(
+            plan, kind, lambda: [*given.values()], ours, partial(stock, **kwargs), block.own_layers, block.coarse
+        )
 
     def _run(self, block: Block, admitted: Admitted) -> Sequence[Tensor]:
         call, frame = admitted.call, admitted.frame
@@ -123,7 +138,8 @@ class DualStream:
         if not admitted.tabled:
             frame.modulation[block.number] = modulation.as_stock(block.module, call.temb, len(call.hidden_states))
         dual_block.forward(self._plan, block, frame)
-        return frame.outputs if admitted.lend else tuple(x.clone() for x in frame.outputs)
+        lend = admitted.lend and block.number != frame.last_block
+        return frame.outputs if lend else tuple(x.clone() for x in frame.outputs)
 
 
 def _continues(last: Call, call: Call) -> bool:

@@ -10,7 +10,7 @@ SHOWN_WHEN_OFF = (*ROUNDING, "prefix_cache")
 
 def left_out(settings: Settings) -> dict[str, str]:
     """Features by the reason that they are off. A later line wins."""
-    off = {}
+    off: dict[str, str] = {}
     if settings.mode == "exact":
         off |= dict.fromkeys(ROUNDING, "it changes rounding, and mode exact keeps stock's")
     if not settings.native_kernels:

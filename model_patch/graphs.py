@@ -49,7 +49,12 @@ class Graphs:
         return max(len(self._graphs), len(self._allocates)) > KEPT
 
     def run(
-        self, key: Hashable, layers: Sequence[Layer], work: Callable[[], None], ops: Dispatcher, room: Callable[[], bool]
+        self,
+        key: Hashable,
+        layers: Sequence[Layer],
+        work: Callable[[], None],
+        ops: Dispatcher,
+        room: Callable[[], bool],
     ) -> Outcome:
         """`work` may touch only the arena and the weights of `layers`, and `key` must settle all that it launches."""
         with Pinned(layers, self._device) as pinned:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 from collections.abc import Collection, Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -28,12 +29,20 @@ NEEDED = {
 
 def version_refusal() -> Refusal | None:
     """Refuses a ComfyUI that lacks something we call."""
-    for module, names in NEEDED.items():
-        for name in names:
-            try:
-                getattr(importlib.import_module(module), name)
-            except (ImportError, AttributeError):
-                return Refusal(f"this ComfyUI has no {module}.{name}", "Update both ComfyUI and Qwen Fast.")
+    for name, symbols in NEEDED.items():
+        try:
+            module = importlib.import_module(name)
+        except ImportError:
+            module = ModuleType(name)
+        if refusal := missing_from(module, *symbols):
+            return refusal
+    return None
+
+
+def missing_from(module: ModuleType, *symbols: str) -> Refusal | None:
+    for symbol in symbols:
+        if not hasattr(module, symbol):
+            return Refusal(f"this ComfyUI has no {module.__name__}.{symbol}", "Update both ComfyUI and Qwen Fast.")
     return None
 
 
@@ -51,7 +60,8 @@ def _is_own_function(cls: type, name: str, function: Any) -> bool:
 def is_own_method(owner: object, name: str, method: Any = None) -> bool:
     """Whether a method is still the one in its class's source, with no replacement on the instance or the class."""
     method = method or getattr(owner, name)
-    return getattr(method, "__self__", None) is owner and _is_own_function(type(owner), name, method.__func__)
+    cls: type = type(owner)
+    return getattr(method, "__self__", None) is owner and _is_own_function(cls, name, method.__func__)
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -74,6 +84,10 @@ def structure_refusal(block: nn.Module, forward: Any, layers: Collection[nn.Modu
     fix = "Remove the node that patches it, or set Qwen Speed Mode to off."
     if type(block).__module__ != home or not is_own_method(block, "forward", forward):
         return Refusal("another node pack has replaced the block's forward", fix)
+    for name, member in vars(type(block)).items():
+        helper = isinstance(member, FunctionType) and name not in ("__init__", "forward")
+        if helper and not is_own_method(block, name):
+            return Refusal(f"another node pack has replaced the block's {name}", fix)
     waiting = list(block._modules.items())
     for name, module in waiting:
         if module is None or module in layers:

@@ -16,6 +16,7 @@ from ..kernels.text_linear import text_linear, text_qkv
 from ..kernels.upcast import upcast
 from .arena import Arena
 from .graphs import STREAMED
+from .host import is_plain
 from .residency import Pinned
 from .weights import Layer, leased
 
@@ -49,6 +50,9 @@ class Products:
         if layer.shortfall:
             self._ops.count("gemm_8bit", layer.shortfall)
         if layer.opaque:
+            assert isinstance(x, Tensor)
+            if not is_plain(layer.module, ("",)):  # a hook may keep its input. The strides choose cuBLAS's call.
+                x = x.new_empty_strided(x.shape, x.stride()).copy_(x)
             _deliver(layer.module(x), out, gelu)
             return
         with leased(layer.module, out, requantize=not (self._stock_arithmetic or layer.unrounded)) as weight:

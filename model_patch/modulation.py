@@ -24,7 +24,7 @@ def layer_names(model: Any) -> list[str]:
 def as_stock(block: Any, temb: Tensor, batch: int) -> Tensor:
     """One block's modulation, [rows, stream, 6, D]. References at timestep zero double the rows of `temb`."""
     image, text = block.img_mod(temb), block.txt_mod(temb[:batch])
-    return torch.stack([image, text.repeat(len(temb) // batch, 1)], 1).unflatten(-1, (6, -1))
+    return torch.stack([image, text.repeat(len(temb) // batch, 1)], 1).view(len(temb), 2, 6, -1)
 
 
 class Modulation:

@@ -18,7 +18,12 @@ _staged: WeakKeyDictionary[Any, tuple[object, ...]] = WeakKeyDictionary()
 
 def _traces(patcher: Patcher) -> tuple[object, ...]:
     """Any clone's load makes new backups, which all clones share, and an unload removes them."""
-    return patcher.patches_uuid, patcher.model.current_weight_patches_uuid, patcher.load_device, *patcher.backup.values()
+    return (
+        patcher.patches_uuid,
+        patcher.model.current_weight_patches_uuid,
+        patcher.load_device,
+        *patcher.backup.values(),
+    )
 
 
 def _is_staged(patcher: Patcher) -> bool:

@@ -46,7 +46,9 @@ class Run:
         self._cleanup = ExitStack()
         self._started: float | None = None
 
-    def sample(self, executor: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def sample(
+        self, executor: Any, noise: Tensor, latent: Tensor, sampler: Any, sigmas: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         try:
             with self._cleanup:
                 self._prepare()
@@ -63,7 +65,9 @@ class Run:
         # Registered last, our wrapper sits under all others, such as EasyCache's, and right above the model.
         wrappers = self._guider.model_options["transformer_options"].setdefault("wrappers", {})
         if self._refusal:
-            compiled = "torch_compile_kwargs" in self._patcher.model_options  # it would trace a wrapper inside the model
+            compiled = (
+                "torch_compile_kwargs" in self._patcher.model_options
+            )  # it would trace a wrapper inside the model
             place = WrappersMP.APPLY_MODEL if compiled else WrappersMP.DIFFUSION_MODEL
             wrappers[place] = {**wrappers.get(place, {}), KEY: [self._stock_forward]}
             if self._refusal is not OFF:
@@ -91,7 +95,9 @@ class Run:
         placed = placement.place(self._settings, patcher, self._patcher, runner)
         self._placements[model] = placed
         if placed.modulation_bytes:
-            self._notes.append(f"Modulation weights stay off the card, which saves {placed.modulation_bytes / 1e9:.1f} GB.")
+            self._notes.append(
+                f"Modulation weights stay off the card, which saves {placed.modulation_bytes / 1e9:.1f} GB."
+            )
             self._cleanup.enter_context(overriding("size", [(patcher, patcher.model_size() - placed.modulation_bytes)]))
 
     def _forward(self, executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:

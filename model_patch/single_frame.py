@@ -33,7 +33,8 @@ class PrefixPass:
         self._rows = _rows(x.new_empty(x.shape).copy_(x), x.new_empty(x.shape), joint, modulation, table)
         q, k, v, out = joint
         self._segments: list[tuple[Attention, Any]] = [
-            (attend((q[:, start:end], k[:, :end], v[:, :end], out[:, start:end])), mask) for start, end, mask in segments
+            (attend((q[:, start:end], k[:, :end], v[:, :end], out[:, start:end])), mask)
+            for start, end, mask in segments
         ]
 
     def advance(self, block: Block, last: bool) -> Tensor:

@@ -31,9 +31,13 @@ def bind(plan: Plan, index: int, module: Any, home: str) -> Block | Refusal:
         return Refusal(f"ComfyUI's block has changed ({error!r})", host.UPDATE)
     if host.is_watched(module):
         return Refusal("another node pack has hooked the block", "Remove the node that hooks it.")
-    if refusal := host.structure_refusal(module, module.forward, {*own.values(), attn._modules.get("comfy_attention")}, home):
+    if refusal := host.structure_refusal(
+        module, module.forward, {*own.values(), attn._modules.get("comfy_attention")}, home
+    ):
         return refusal
     planned = [plan.linear(f"transformer_blocks.{index}.{name}", layer, Role.IMAGE) for name, layer in own.items()]
     layers = Layers(tuple(planned[:3]), planned[3], tuple(planned[4:-1]), planned[-1])
     kind, coarse = plan.engine.name_kind(tuple(layer.kind for layer in planned)), any(layer.coarse for layer in planned)
-    return Block(index, attn, layers, eps, Stage.of(planned[:3]), Stage.of(planned[3:]), list(own.values()), kind, coarse)
+    return Block(
+        index, attn, layers, eps, Stage.of(planned[:3]), Stage.of(planned[3:]), list(own.values()), kind, coarse
+    )

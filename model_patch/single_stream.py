@@ -70,7 +70,8 @@ class SingleStream:
             return Refusal("another node pack has replaced the model's forward", "Remove the node that patches it.")
         if torch.is_grad_enabled():
             return host.GRADIENTS
-        return host.argument_refusal(kwargs, IGNORED) or host.hook_refusal(args[-1], ()) or self._bind()
+        unknown = host.missing_from(self._home, "optimized_attention") or host.argument_refusal(kwargs, IGNORED)
+        return unknown or host.hook_refusal(args[-1], ()) or self._bind()
 
     def _bind(self) -> Refusal | None:
         for index, module in list(enumerate(self._model.transformer_blocks))[len(self._blocks) :]:
@@ -115,7 +116,9 @@ class SingleStream:
             sequence, whole_table, segments = model.build_sequence(x, call.context, references, slots)
             length = sequence.shape[1] - x.shape[2] * x.shape[3]
             target, table = sequence[:, length:], whole_table[:, length:]
-            prefix = PrefixPass(plan, sequence[:, :length], modulation[-1:], whole_table[:, :length], segments[:-1], attend)
+            prefix = PrefixPass(
+                plan, sequence[:, :length], modulation[-1:], whole_table[:, :length], segments[:-1], attend
+            )
             entry = self._new_entry(condition, length, call.options) if blocks is self._blocks else None
 
         rows = TargetPass(plan, target, modulation[:-1], table, length, attend)
@@ -150,7 +153,9 @@ class SingleStream:
             return None
         return entry
 
-    def _keys_values(self, block: Block, last: bool, prefix: PrefixPass | None, entry: Entry | None, like: Tensor) -> Tensor:
+    def _keys_values(
+        self, block: Block, last: bool, prefix: PrefixPass | None, entry: Entry | None, like: Tensor
+    ) -> Tensor:
         if prefix is None:
             self._plan.ops.count("prefix_cache")
         elif entry is None:

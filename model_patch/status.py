@@ -58,7 +58,9 @@ def forecast(model: host.Patcher) -> Status:
     settings = model.get_attachment(KEY) or Settings()
     off, device = features.left_out(settings), model.load_device
     blocked = model_refusal(model)
-    kernels = blocked or probes.native_refusal(device, model.model.get_dtype_inference()) if settings.native_kernels else None
+    kernels = (
+        blocked or probes.native_refusal(device, model.model.get_dtype_inference()) if settings.native_kernels else None
+    )
     refusals = dict.fromkeys(features.CORE, kernels) | {"cuda_graph": blocked or vendor_refusal(device)}
     return {
         **_heading(model, settings.mode),
@@ -84,7 +86,9 @@ def _entry(calls: int, off_reason: str | None, refusal: Refusal | None) -> Statu
         return {"state": "off", "calls": calls, "reason": off_reason}
     if refusal is None:
         return {"state": "active", "calls": calls}
-    return {"state": "fallback", "calls": calls, "reason": refusal.reason} | ({"fix": refusal.fix} if refusal.fix else {})
+    return {"state": "fallback", "calls": calls, "reason": refusal.reason} | (
+        {"fix": refusal.fix} if refusal.fix else {}
+    )
 
 
 def _heading(patcher: host.Patcher, mode: str) -> Status:

@@ -31,7 +31,19 @@ def moded(patcher, mode="fast", **switches):
 
 
 @torch.inference_mode()
-def sample(patcher, positive=None, negative=None, *, size=(64, 48), batch=1, frames=1, steps=3, cfg=3.0, seed=1, sampler="euler"):
+def sample(
+    patcher,
+    positive=None,
+    negative=None,
+    *,
+    size=(64, 48),
+    batch=1,
+    frames=1,
+    steps=3,
+    cfg=3.0,
+    seed=1,
+    sampler="euler",
+):
     latent = seeded_latent(*size, batch=batch, frames=frames)
     positive, negative = positive or text(), negative or text(6, seed=1)
     return nodes.common_ksampler(patcher, seed, steps, cfg, sampler, "simple", positive, negative, latent)[0]["samples"]

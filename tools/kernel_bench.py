@@ -57,7 +57,9 @@ def _rowwise() -> Iterator[Case]:
     yield _against_eager("residual_gate", residual_gate, 3 * size, x, Gated(y, row), out)
     yield _against_eager("norm_modulate", norm_modulate, 2 * size, x, row, row, 1e-6, out)
     yield _against_eager("norm_modulate, gated", norm_modulate, 4 * size, x, row, row, 1e-6, out, Gated(y, row))
-    yield _against_eager("qk_norm_rope", qk_norm_rope, 4 * size, x, y, norms, Rope(_noise(1, ROWS, 64, 2, 2), apply_rope1))
+    yield _against_eager(
+        "qk_norm_rope", qk_norm_rope, 4 * size, x, y, norms, Rope(_noise(1, ROWS, 64, 2, 2), apply_rope1)
+    )
     yield _against_eager("swiglu", swiglu, 3 * up.nbytes, gate, up, torch.empty_like(up))
     yield _against_eager("quantize", quantize, 3 * up.numel(), up, _quantized(up, Format.ROTATED_INT8))
     stored = Weight(_noise(HIDDEN, WIDTH).to(torch.float8_e4m3fn))
@@ -94,23 +96,32 @@ def _products() -> Iterator[Case]:
         rows, (data, scale, _) = _quantized(x, Format.FP8), _quantized(matrix, Format.FP8)
         operands = (rows.data[0], data.T, rows.scale[0, :, None], scale[None], bias)
         scaled_mm = partial(torch._scaled_mm, *operands, out_dtype=x.dtype, use_fast_accum=True)
-        yield Case("gemm_8bit, fp8", partial(gemm_8bit.native, rows, Weight(data, bias, scale), out), scaled_mm, "_scaled_mm")
+        yield Case(
+            "gemm_8bit, fp8", partial(gemm_8bit.native, rows, Weight(data, bias, scale), out), scaled_mm, "_scaled_mm"
+        )
     if card(x.device).hopper:
         q, k, v, out = _noise(4, 1, ROWS + TEXT_ROWS, WIDTH)
         for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
-            yield Case("attention", partial(attention.native, q, k, v, HEADS, out), partial(_sdpa, backend, q, k, v), backend.name.lower())
+            yield Case(
+                "attention",
+                partial(attention.native, q, k, v, HEADS, out),
+                partial(_sdpa, backend, q, k, v),
+                backend.name.lower(),
+            )
 
 
 def _sdpa(backend: SDPBackend, *operands: Tensor) -> Tensor:
     with sdpa_kernel(backend):
-        return torch.nn.functional.scaled_dot_product_attention(*(x.unflatten(-1, (HEADS, -1)).transpose(1, 2) for x in operands))
+        return torch.nn.functional.scaled_dot_product_attention(
+            *(x.unflatten(-1, (HEADS, -1)).transpose(1, 2) for x in operands)
+        )
 
 
 def _microseconds(calls: list[Call]) -> float:
     """The calls queue up behind a long product, so that the time is the card's and not the launches'."""
     for call in calls:
         call()
-    ballast, (start, end) = _noise(16384, 16384), (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    ballast, (start, end) = _noise(16384, 16384), (torch.cuda.Event(enable_timing=True) for _ in range(2))
     for _ in range(4):
         ballast @ ballast
     start.record()
@@ -135,5 +146,7 @@ def report() -> list[dict[str, Any]]:
             name, _, _, against, moved = cases[0]
             share = f"{moved / ours / bandwidth:.0%}" if moved else ""
             times = {"µs": round(ours, 1), "against": against, "its µs": round(other, 1)}
-            records.append({"kernel": name, **times, "speed-up": round(other / ours, 2), "of a copy's bandwidth": share})
+            records.append(
+                {"kernel": name, **times, "speed-up": round(other / ours, 2), "of a copy's bandwidth": share}
+            )
     return records

@@ -13,7 +13,6 @@ from .arguments import picture_side, positive
 from .client import Client, Result
 from .host import ToolError
 from .recipe import TEXT_QKV
-from .seeded import write_lora_file, write_model_file
 from .server import Server
 from .soak_plan import STOCKS_BITS, Job, plan_laps, plan_upsets
 from .workflow import Workflow
@@ -44,6 +43,8 @@ def run(options: argparse.Namespace) -> int:
         tempfile.TemporaryDirectory(prefix="qwen-fast-soak-") as name,
         Server(options.flags, log=options.log) as server,
     ):
+        from .seeded import write_lora_file, write_model_file  # this loads torch, which other commands must not
+
         folder = Path(name)
         print("Writing seeded files while the server starts.", flush=True)
         file = options.file or write_model_file(folder / "seeded.safetensors", blocks=options.blocks)

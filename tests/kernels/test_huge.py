@@ -68,5 +68,7 @@ def test_quantize_and_multiply(pair, product):
     matrix = noise(WIDTH, WIDTH, dtype=torch.bfloat16)
     weight = quantized_weight(matrix, None, Format.ROTATED_INT8)
     run_native(quantize, x, tokens)
-    run_native(gemm_8bit, tokens, weight, out) if product == "image" else run_native(text_linear, tokens, [weight], [out])
+    run_native(gemm_8bit, tokens, weight, out) if product == "image" else run_native(
+        text_linear, tokens, [weight], [out]
+    )
     assert error(out[:, TAIL], x[:, TAIL] @ matrix.T) < 0.02

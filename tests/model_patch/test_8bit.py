@@ -3,7 +3,7 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 from kernel_cases import error
-from sampling import HEADS, assert_fast_path, model, moded, sample, states, text
+from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.kernels.backend import Card
 from qwen_fast.kernels.formats import Format, rotate
@@ -74,7 +74,9 @@ def test_a_lora_below_one_step_keeps_its_effect(file, targets):
     lora = seeded_lora(3, HEADS, rank=64, alpha=8, size=0.16, targets=targets)
 
     def effect(make):
-        up, down = (one_forward(make(lambda m, s=s: comfy.sd.load_lora_for_models(m, None, lora, s, 0)[0])) for s in (1, -1))
+        up, down = (
+            one_forward(make(lambda m, s=s: comfy.sd.load_lora_for_models(m, None, lora, s, 0)[0])) for s in (1, -1)
+        )
         return up - down
 
     truth = effect(lambda tune: tune(model(3, dtype=torch.float32)))

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from kernel_cases import DEVICE, GATE_LAYOUTS, ON_GPU, gate_case
-from sampling import KERNELS, model, moded, sample, states
+from sampling import KERNELS, moded, model, sample, states
 
 from qwen_fast.kernels import backend, qk_norm_rope, residual_gate
 from qwen_fast.kernels.backend import Card, device_refusal
@@ -95,7 +95,9 @@ def test_triton_missing(monkeypatch, no_launch, mode):
 
 
 def test_the_kernels_import_without_triton():
-    script = "import sys; sys.modules['triton'] = None; import kernels.gemm_8bit, kernels.attention, kernels.text_linear"
+    script = (
+        "import sys; sys.modules['triton'] = None; import kernels.gemm_8bit, kernels.attention, kernels.text_linear"
+    )
     script += ", kernels.swiglu, kernels.upcast; print(kernels.backend.triton)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).strip() == "None"
 

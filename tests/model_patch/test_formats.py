@@ -4,7 +4,7 @@ import comfy.sd
 import pytest
 import torch
 from kernel_cases import error
-from sampling import HEADS, NATIVE, assert_fast_path, model, moded, sample, states
+from sampling import HEADS, NATIVE, assert_fast_path, moded, model, sample, states
 
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION, seeded_lora

@@ -2,7 +2,7 @@ import comfy.model_management
 import comfy.sd
 import pytest
 import torch
-from sampling import HEADS, assert_fast_path, model, moded, sample, states, text
+from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.model_patch import dual_block, graphs
 from qwen_fast.model_patch.engine import find_engine

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from kernel_cases import ON_GPU, error
-from sampling import NATIVE, assert_fast_path, model, moded, sample, states, text
+from sampling import NATIVE, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.model_patch.status import last_status
 

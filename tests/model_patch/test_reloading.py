@@ -2,7 +2,7 @@ import comfy.model_management
 import comfy.sd
 import pytest
 import torch
-from sampling import HEADS, model, moded, sample
+from sampling import HEADS, moded, model, sample
 
 from qwen_fast.tools.seeded import seeded_lora
 

@@ -111,7 +111,9 @@ def test_matches_diffusers(ran, prompt, fused_mlp):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["fast", "8bit"])
-@pytest.mark.parametrize("options", [{}, {"dtype": torch.float16}, {"format": "fp8"}, {"format": "int8_convrot"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"dtype": torch.float16}, {"format": "fp8"}, {"format": "int8_convrot"}], ids=str
+)
 def test_every_format_runs_natively_with_a_lora(mode, options):
     stock, plain = with_seeded_lora21(model(**options)), with_seeded_lora21(model())
     yardstick = with_seeded_lora21(model(format="fp8_scaled")) if mode == "8bit" else stock

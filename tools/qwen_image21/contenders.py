@@ -36,7 +36,7 @@ class Clock:
 
     def mark(self) -> None:
         if self._on_card:
-            self._marks.append(torch.cuda.Event(enable_timing=True))  # type: ignore[no-untyped-call]
+            self._marks.append(torch.cuda.Event(enable_timing=True))
             self._marks[-1].record()
         else:
             self._marks.append(time.perf_counter())
