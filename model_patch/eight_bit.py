@@ -1,5 +1,6 @@
 """The 8-bit copies of mode `8bit`. They form a model of their own, so the user's stays as it is."""
 
+import logging
 from collections.abc import Hashable
 from weakref import WeakValueDictionary
 
@@ -21,6 +22,7 @@ class QwenFast8bitLayers(nn.ModuleList):
 
 class Copies:
     def __init__(self, patcher: Patcher, formats: dict[str, Format]) -> None:
+        logging.getLogger(__name__).info("Qwen Fast: converting %d layers to 8 bits.", len(formats))
         self.layers = {name: _convert(patcher, name, format) for name, format in formats.items()}
         kind = type(patcher) if patcher.is_dynamic() else comfy.model_patcher.ModelPatcher
         self.patcher = kind(QwenFast8bitLayers(self.layers.values()), patcher.load_device, patcher.offload_device)

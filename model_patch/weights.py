@@ -73,7 +73,7 @@ def storage(layer: Layer, dynamic: bool = False) -> Storage | None:
     weight = layer._parameters["weight"]
     if not is_quantized(weight):
         dtype = stored_dtype(layer, "weight", dynamic)
-        fp8_inputs = kind == FP8_CLASS and dtype == torch.float8_e4m3fn
+        fp8_inputs = kind == FP8_CLASS and weight.dtype == torch.float8_e4m3fn  # stock goes by the file's type here
         return Storage(dtype, False, Format.FP8 if fp8_inputs else None, kind == MIXED_CLASS)
     dtype, params = weight._qdata.dtype, weight._params
     if getattr(params, "transposed", False):

@@ -86,23 +86,29 @@ def test_a_lora_below_one_step_keeps_its_effect(file, targets):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("profile", ["plain", "real_range"])
-@pytest.mark.parametrize("file", ["bf16", "fp8_scaled", "int8_convrot"])
+@pytest.mark.parametrize("file", ["bf16", "fp8", "fp8_scaled", "int8_convrot"])
 def test_one_forward_errs_little_more_than_stock_s_scaled_fp8(file, profile):
+    """Or than stock on the same file, where the file's own rounding is the larger. `-rP` shows the figures."""
     job = {"positive": text(6, zero_rows=2)}
     truth = one_forward(model(6, profile=profile), **job)
-    yardstick = error(one_forward(model(6, profile=profile, format="fp8_scaled"), **job), truth)
-    ours = moded(model(6, profile=profile, format=file), "8bit", strict=True)
-    assert error(one_forward(ours, **job), truth) <= min(1.25 * yardstick, 0.15)
+    stock = model(6, profile=profile, format=file)
+    ours = moded(stock, "8bit", strict=True)
+    contenders = (model(6, profile=profile, format="fp8_scaled"), stock, ours)
+    scaled, same_file, found = (error(one_forward(patcher, **job), truth) for patcher in contenders)
+    print(f"{profile}, {file}: 8bit {found:.4f}, stock {same_file:.4f}, stock on scaled fp8 {scaled:.4f}")
+    assert found <= min(1.25 * (max(scaled, same_file) if file == "fp8" else scaled), 0.15)
     assert states(ours)["gemm_8bit"] == "active"
 
 
 @pytest.mark.gpu
-def test_a_card_without_fp8_takes_int8(monkeypatch):
+@pytest.mark.parametrize(("file", "measure"), [("bf16", "fp8_scaled"), ("fp8", "fp8")])
+def test_a_card_without_fp8_takes_int8(monkeypatch, file, measure):
+    """A plain fp8 file is itself further from bf16 than a scaled one, so it is held against stock on that file."""
     truth = sample(model(3))
-    yardstick = error(sample(model(3, format="fp8_scaled")), truth)
+    yardstick = error(sample(model(3, format=measure)), truth)
     for module in (placement, plan):
         monkeypatch.setattr(module, "card", lambda device: AMPERE)
-    ours = moded(model(3, format="fp8"), "8bit", strict=True)
+    ours = moded(model(3, format=file), "8bit", strict=True)
     assert error(sample(ours), truth) <= 1.25 * yardstick
     assert_fast_path(ours)
 

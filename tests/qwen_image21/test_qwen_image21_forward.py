@@ -116,7 +116,9 @@ def test_matches_diffusers(ran, prompt, fused_mlp):
 )
 def test_every_format_runs_natively_with_a_lora(mode, options):
     stock, plain = with_seeded_lora21(model(**options)), with_seeded_lora21(model())
-    yardstick = with_seeded_lora21(model(format="fp8_scaled")) if mode == "8bit" else stock
+    # A plain fp8 file is itself further from bf16 than a scaled one, so it is held against stock on that file.
+    against_scaled = mode == "8bit" and options.get("format") != "fp8"
+    yardstick = with_seeded_lora21(model(format="fp8_scaled")) if against_scaled else stock
     allowed = (1.25 if mode == "8bit" else 1.1) * errors_against_diffusers(yardstick, plain, EDIT)
     ours = moded(stock, mode)
     assert errors_against_diffusers(ours, plain, EDIT) <= allowed
