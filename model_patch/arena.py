@@ -1,7 +1,8 @@
 """Scratch buffers with steady addresses, which all blocks and graphs of one model share."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ MIB = 2**20
 class Arena:
     def __init__(self, device: torch.device, on_move: Callable[[], None]) -> None:
         self._device, self._on_move = device, on_move
+        self._lane = ""
         self._buffers: dict[str, Tensor] = {}
         self._views: dict[tuple[str, tuple[int, ...], torch.dtype], Tensor] = {}
 
@@ -23,6 +25,7 @@ class Arena:
 
     def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A contiguous view of the named buffer. Its contents last until that name is next written."""
+        name = self._lane + name
         key = (name, tuple(shape), dtype)
         view = self._views.get(key)
         if view is None:
@@ -33,6 +36,15 @@ class Arena:
     def take_quantized(self, name: str, shape: Sequence[int], format: Format) -> Quantized:
         scale = self.take(f"{name} scale", shape[:2], torch.float32)
         return Quantized(self.take(name, shape, format.dtype), scale, format)
+
+    @contextmanager
+    def lane(self, name: str) -> Iterator[None]:
+        """Buffers taken inside are apart from those of the same names outside, so both can be in use at once."""
+        self._lane = f"{name}: "
+        try:
+            yield
+        finally:
+            self._lane = ""
 
     def forget_shapes(self) -> None:
         self._views.clear()

@@ -29,6 +29,8 @@ class Recorder:
         self._device = device
         idle = _idle_streams.setdefault(device, [])
         self._stream = idle.pop() if idle else torch.cuda.Stream(device)
+        self._branch = torch.cuda.Stream(device, priority=-1)  # from another pool, so never the same stream
+        self._branched = False
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
         with torch.cuda.stream(self._stream):  # cuBLAS has to allocate its workspaces outside a capture
@@ -45,6 +47,7 @@ class Recorder:
             try:
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 work()
+                self._join()
                 graph.capture_end()
             except BaseException as error:
                 # Under cudaMallocAsync, freeing a capture's tensors after the capture has ended aborts the process.
@@ -55,10 +58,22 @@ class Recorder:
                 raise
         return graph
 
+    def branch(self) -> contextlib.AbstractContextManager[None]:
+        """During `record`: what is launched inside runs beside the rest of the graph. It must not call cuBLAS."""
+        self._branch.wait_stream(self._stream)
+        self._branched = True
+        return torch.cuda.stream(self._branch)
+
+    def _join(self) -> None:
+        if self._branched:
+            self._branched = False
+            self._stream.wait_stream(self._branch)
+
     def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # "The CUDA Graph is empty"
             try:
+                self._join()
                 graph.capture_end()
             except RuntimeError:
                 # An invalidated capture leaves the allocator and the random generator believing that it goes on.

@@ -25,6 +25,7 @@ class Call(NamedTuple):
 
 
 class Stream(NamedTuple):
+    is_text: bool
     x: Tensor  # the residual stream
     update: Tensor  # takes the attention's projection, then the MLP's output
     qkv: tuple[Tensor, ...]  # its rows of the joint buffers
@@ -61,7 +62,8 @@ class Frame:
         def stream(name: str, span: slice, tables: list[tuple[slice, Tensor]]) -> Stream:
             *qkv, attended = joint[:, :, span]
             x, update = (arena.take(part, attended.shape, dtype) for part in (name, f"{name} update"))
-            return Stream(x, update, tuple(qkv), attended, Rope(table[:, span], host.apply_rope1, half_fma), tables)
+            rope = Rope(table[:, span], host.apply_rope1, half_fma)
+            return Stream(name == "text", x, update, tuple(qkv), attended, rope, tables)
 
         spans = [slice(None)] if split is None else [slice(split), slice(split, None)]
         self.text = stream("text", slice(start), [(slice(None), self.modulation[:, :batch, 1])])

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -40,6 +41,7 @@ class Graphs:
         self._graphs: dict[Hashable, _Graph] = {}
         self._allocates: dict[Hashable, bool] = {}  # for each stage that has run: whether it allocated memory
         self._failure: Refusal | None = None
+        self._may_branch = False
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -82,12 +84,19 @@ class Graphs:
             return CROWDED
         self._recorder = self._recorder or Recorder(self._device)
         tally: Tally = Counter()
+        self._may_branch = not self._allocates[key]
         try:
             with ops.counting_into(tally):
                 self._graphs[key, addresses] = _Graph(self._recorder.record(work), tally)
         except CaptureError as error:
             self._failure = Refusal(f"graph capture failed ({error})", "Turn cuda_graphs off in Qwen Speed Mode.")
+        finally:
+            self._may_branch = False
         return self._failure
+
+    def branch(self) -> AbstractContextManager[None]:
+        """In a capture, what is launched inside will run beside the rest of the stage. Elsewhere it runs in turn."""
+        return self._recorder.branch() if self._recorder and self._may_branch else nullcontext()
 
     def drop(self) -> None:
         """For when a buffer moves."""

@@ -93,6 +93,8 @@ class Soak:
     def _record_stock(self, jobs: list[Job]) -> None:
         """Before any of our nodes has run in this server."""
         self._say(f"Running {len(jobs)} prompts on stock ComfyUI.")
+        # On Hopper, PyTorch gives a process's very first attention call to cuDNN, so stock never repeats that prompt.
+        self._client.run(self._workflow(replace(jobs[0], mode=None)))
         for job in sorted(jobs, key=lambda job: str(job.lora)):
             result = self._client.run(self._workflow(replace(job, mode=None)))
             self._hashes[job] = result.outputs["sink"]["latent"][0]["sha256"]

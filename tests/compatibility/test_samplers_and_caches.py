@@ -20,11 +20,20 @@ def stock():
 
 @pytest.mark.parametrize("sampler", ["heun", "dpm_2", "dpmpp_2s_ancestral", "dpmpp_sde", "uni_pc"])
 def test_samplers_that_leave_the_schedule_or_keep_outputs(stock, sampler):
-    follow_stock(stock, partial(sample, sampler=sampler), unlike=sample(stock))
+    job = partial(sample, steps=3, cfg=5.0)
+    follow_stock(stock, partial(job, sampler=sampler), unlike=job(stock))
 
 
 def test_a_new_shift_gets_its_own_modulation(stock):
-    follow_stock(node("ModelSamplingAuraFlow", model=stock, shift=12.0), unlike=follow_stock(stock))
+    """Each run has its own node: under dynamic VRAM, ComfyUI 0.30 loads the last model's sigmas into a new one."""
+    unshifted = follow_stock(stock)
+    for mode in MODES:
+        ours = moded(stock, mode)
+        assert_matches(mode, sample(ours), unshifted)
+        shifted = sample(node("ModelSamplingAuraFlow", model=ours, shift=12.0))
+        assert_fast_path(ours)
+        assert_matches(mode, shifted, sample(node("ModelSamplingAuraFlow", model=stock, shift=12.0)))
+        assert_differs(shifted, unshifted)
 
 
 def test_cfg_norm(stock):

@@ -4,11 +4,14 @@ import comfy.sd
 import folder_paths
 import nodes
 import pytest
+import safetensors.torch
 import torch
 from comfy.quant_ops import QuantizedTensor
+from sampling import assert_fast_path, moded, sample
 from sparse_checkpoints import TEXT_QKV, hole, quant_entry, qwen_weights, with_merged_text_qkv, write_file, write_folder
 
 from qwen_fast.model_patch.loading import load_model
+from qwen_fast.tools.seeded import seeded_conditioning
 
 
 def random(*shape):
@@ -68,3 +71,23 @@ def test_comfyui_can_reload_a_folder_with_merged_text_qkv(tmp_path):
 def test_an_unknown_weight_dtype_lists_the_choices():
     with pytest.raises(ValueError, match=r"'fp4'.*fp8_e5m2"):
         load_model("qwen.safetensors", "fp4")
+
+
+def test_merged_text_qkv_samples_like_separate_layers(tmp_path, model_file):
+    """With a card this goes through dynamic VRAM, which reads each third straight from its range of the file."""
+    weights = safetensors.torch.load_file(model_file)
+    for name in [name for name in weights if ".add_q_proj." in name]:
+        parts = [weights.pop(name.replace("add_q_proj", f"add_{part}_proj")) for part in "qkv"]
+        weights[name.replace("add_q_proj", "to_added_qkv")] = torch.cat(parts)
+    safetensors.torch.save_file(weights, tmp_path / "merged.safetensors")
+    job = {
+        "positive": seeded_conditioning(5),
+        "negative": seeded_conditioning(5),
+        "size": (32, 32),
+        "steps": 1,
+        "cfg": 1.0,
+    }
+    with torch.inference_mode():
+        merged, apart = (moded(load_model(path, "default")) for path in (tmp_path / "merged.safetensors", model_file))
+    assert torch.equal(sample(merged, **job), sample(apart, **job))
+    assert_fast_path(merged, graphs=False)

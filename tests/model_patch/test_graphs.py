@@ -5,6 +5,7 @@ import torch
 from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.model_patch import dual_block, graphs
+from qwen_fast.model_patch.capture import Recorder
 from qwen_fast.model_patch.engine import find_engine
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import seeded_lora
@@ -102,3 +103,13 @@ def test_a_cancel_during_capture_leaves_the_next_image_clean(monkeypatch):
             sample(ours)
     assert torch.equal(sample(ours), expected)
     assert_fast_path(ours)
+
+
+@pytest.mark.parametrize("file", ["fp8", "int8_convrot"])
+def test_text_on_its_own_branch_of_a_graph_changes_no_bit(monkeypatch, file):
+    branches, branch = [], Recorder.branch
+    monkeypatch.setattr(Recorder, "branch", lambda self: branches.append(1) or branch(self))
+    job, stock = {"size": (512, 384), "batch": 2, "steps": 6}, model(format=file)
+    ours = moded(stock)
+    assert torch.equal(sample(ours, **job), sample(moded(stock, cuda_graphs=False), **job))
+    assert len(branches) == 4
