@@ -81,7 +81,14 @@ def device_refusal(device: torch.device) -> Refusal | None:
     return None
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Only PyTorch's allocator raises its own type for that; the driver and Triton do not."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower()
+
+
 def build_refusal(error: KernelError) -> Refusal:
+    if type(error.__cause__).__name__ == "OutOfResources":
+        return Refusal(f"a kernel does not fit this card ({error})")
     return Refusal(
         f"Triton could not compile or launch a kernel ({error})",
         "Triton needs a C compiler and Python's headers. On Linux, install gcc and python3-dev. "
@@ -105,8 +112,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     """Starts a kernel. During graph capture every tensor must be older than the capture, or Triton rejects it."""
     try:
         kernel[grid](*args, **options)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise torch.OutOfMemoryError(str(error)) from error
         last_line = (str(error).strip().splitlines() or [""])[-1]
         raise KernelError(f"{type(error).__name__}: {last_line[:200]}") from error

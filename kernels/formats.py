@@ -59,15 +59,14 @@ class Weight(NamedTuple):
 
 
 @functools.cache
-def _hadamard(device: torch.device) -> Tensor:
-    four = 1 - 2 * torch.eye(4, device=device).flip(1)
-    sixteen = torch.kron(four, four)
-    return torch.kron(sixteen, sixteen) / 16
+def _hadamard(size: int, device: torch.device) -> Tensor:
+    four = 0.5 - torch.eye(4, device=device).flip(1)
+    return four if size == 4 else torch.kron(_hadamard(size // 4, device), four)
 
 
-def rotate(x: Tensor) -> Tensor:
-    """The rotation of int8 convrot files, in fp32. It is its own inverse."""
-    return (torch.unflatten(x.float(), -1, (-1, ROTATION_GROUP)) @ _hadamard(x.device)).flatten(-2)
+def rotate(x: Tensor, group: int = ROTATION_GROUP) -> Tensor:
+    """The rotation of int8 convrot files, in fp32. It is its own inverse. `group` is a power of four."""
+    return (torch.unflatten(x.float(), -1, (-1, group)) @ _hadamard(group, x.device)).flatten(-2)
 
 
 def as_bits(stored: Tensor | None) -> Tensor | None:

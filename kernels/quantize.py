@@ -54,8 +54,9 @@ def store_quantized(
     largest = tl.zeros((CHUNK,), tl.float32)
     for index in tl.static_range(len(chunks)):
         chunk = _rotate_reversed(chunks[index], CHUNK) if ROTATE else chunks[index]
-        largest = tl.maximum(largest, tl.abs(chunk))
+        largest = tl.maximum(largest, tl.abs(chunk), propagate_nan=tl.PropagateNan.ALL)
         values += (chunk,)  # type: ignore[assignment]
+    largest = tl.where(largest == largest, largest, float("inf"))  # int8 has no NaN, so the scale has to show it
     scale = tl.maximum(tl.max(largest) / (127.0 if out.dtype.element_ty == tl.int8 else 448.0), 1e-20)
     tl.store(out_scale, scale)
     for index in tl.static_range(len(chunks)):

@@ -11,7 +11,10 @@ from .engine import find_engine
 from .run import Run
 from .settings import KEY, Settings
 
-_default_clones: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+PATCHES = ("patches_uuid", "object_patches", "weight_wrapper_patches", "hook_patches", "injections", "model_options")
+EXTENSIONS = ("wrappers", "callbacks", "additional_models")
+
+_default_clones: WeakKeyDictionary[Any, tuple[object, host.Patcher]] = WeakKeyDictionary()
 
 
 def with_settings(model: host.Patcher, settings: Settings) -> host.Patcher:
@@ -26,10 +29,19 @@ def for_sampling(model: host.Patcher) -> host.Patcher:
     """The model if it has a mode. Else a clone in `fast`, the same one each time, or ComfyUI would reload it."""
     if model.get_attachment(KEY) is not None:
         return model
-    if model not in _default_clones:
-        clone = _default_clones[model] = _clone(model, Settings())
+    outline = _outline([getattr(model, name, None) for name in (*PATCHES, *EXTENSIONS)])
+    if model not in _default_clones or _default_clones[model][0] != outline:  # some nodes patch their input in place
+        clone = _clone(model, Settings())
         clone.parent = model.parent  # a reference to `model` would keep this entry, and the weights, for ever
-    return _default_clones[model]
+        _default_clones[model] = outline, clone
+    return _default_clones[model][1]
+
+
+def _outline(value: object) -> object:
+    """Nested dictionaries and lists, down to the identities of what they hold."""
+    if isinstance(value, dict):
+        return {key: _outline(inner) for key, inner in value.items()}
+    return list(map(_outline, value)) if isinstance(value, list) else id(value)
 
 
 def _clone(model: host.Patcher, settings: Settings) -> host.Patcher:

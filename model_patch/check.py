@@ -8,7 +8,7 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
-from ..kernels.backend import Refusal
+from ..kernels.backend import Refusal, is_out_of_memory
 from ..kernels.dispatch import Tally
 from .host import UPDATE
 from .overriding import overriding
@@ -54,9 +54,9 @@ def first_use(
     try:
         with plan.ops.counting_into(tally):
             outputs = ours()
-    except (torch.OutOfMemoryError, comfy.model_management.InterruptProcessingException):
-        raise
     except Exception as error:
+        if is_out_of_memory(error) or isinstance(error, comfy.model_management.InterruptProcessingException):
+            raise
         stock()  # if the input is at fault, this raises the error that the user would get without us
         failure = plan.engine.verdicts[kind] = Refusal(f"the fast block failed ({error!r})", UPDATE)
         return failure

@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from ..kernels.formats import Quantized
 from ..kernels.norm_modulate import norm_modulate
-from ..kernels.qk_norm_rope import HeadNorms, qk_norm_rope
+from ..kernels.qk_norm_rope import qk_norm_rope
 from ..kernels.residual_gate import Gated, residual_gate
 from .dual_frame import Frame, Stream
 from .linear import Linear
 from .plan import Plan, Stage
-from .weights import leased
 
 
 class StreamLayers(NamedTuple):
@@ -74,8 +73,8 @@ def _project(plan: Plan, number: int, layers: StreamLayers, stream: Stream) -> N
         for layer, out in zip(layers.qkv, stream.qkv, strict=True):
             plan.products.apply(layer, normed, out)
     q, k, _ = stream.qkv
-    with leased(layers.norm_q, q) as q_norm, leased(layers.norm_k, k) as k_norm:
-        plan.ops.run(qk_norm_rope, q, k, HeadNorms(q_norm.data, k_norm.data, layers.norm_q.eps), stream.rope)
+    with plan.products.head_norms(layers.norm_q, layers.norm_k, q) as norms:
+        plan.ops.run(qk_norm_rope, q, k, norms, stream.rope)
 
 
 def _feed_forward(plan: Plan, number: int, layers: StreamLayers, stream: Stream) -> None:

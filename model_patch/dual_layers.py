@@ -5,7 +5,7 @@ from itertools import product
 from typing import Any
 
 from ..kernels.backend import Refusal
-from . import host, modulation
+from . import foreign, host, modulation
 from .dual_block import Block, StreamLayers
 from .linear import Linear
 from .plan import Plan, Stage
@@ -39,7 +39,8 @@ def bind(plan: Plan, index: int, count: int, module: Any, forward: Any, home: st
     except KeyError as error:
         return Refusal(f"ComfyUI's block has no {error}", host.UPDATE)
     called_as_they_are = {*own, *(module._modules.get(stream) for stream in modulation.STREAMS)}
-    if refusal := host.structure_refusal(module, forward, called_as_they_are, home):
+    swapped = foreign.swapped_names(plan.patcher, f"transformer_blocks.{index}")
+    if refusal := foreign.structure_refusal(module, forward, called_as_they_are, home, swapped):
         return refusal
 
     fused = TEXT_QKV if plan.settings.fuse_text_qkv else ()

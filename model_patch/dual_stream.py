@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.backend import Refusal
-from . import check, dual_block, dual_layers, host, modulation, probes
+from . import check, dual_block, dual_layers, foreign, host, modulation, probes
 from .dual_block import Block
 from .dual_frame import Call, Frame
 from .overriding import overriding
@@ -44,15 +44,22 @@ class DualStream:
         self._count = len(model.transformer_blocks)
         self._blocks: dict[int, Block | Refusal] = {}
         self._modulation = modulation.Modulation(plan, model)
-        self._refusal = host.missing_from(self._home, "apply_rope1", "optimized_attention_masked")
-        self._half_fma = not self._refusal and self._settle_rounding()
+        self._interference = foreign.Interference(model.transformer_blocks)
+        self._missing = self._refusal = host.missing_from(self._home, "apply_rope1", "optimized_attention_masked")
+        self._half_fma = (
+            not (self._missing or foreign.replaced_in(self._home, "apply_rope1")) and self._settle_rounding()
+        )
         self._trusted = False
         self._last: Admitted | None = None
 
     def forward(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         blocks = list(self._model.transformer_blocks)
+        self._refusal = self._missing or foreign.replaced_in(self._home, "apply_rope1")
+        if self._interference.changed():
+            self._blocks.clear()
+            self._modulation = modulation.Modulation(self._plan, self._model)
         # Only the host's own loop is known to leave a block's arguments alone, and to drop its outputs at once.
-        self._trusted = host.is_own_method(self._model, "_forward") and not any(map(host.is_watched, blocks))
+        self._trusted = foreign.is_own_method(self._model, "_forward") and not any(map(foreign.is_watched, blocks))
         self._last = None
         ours = [(block, partial(self._block, index, block, block.forward)) for index, block in enumerate(blocks)]
         with overriding("forward", ours):
@@ -123,8 +130,11 @@ class DualStream:
             return admitted
         plan, call = self._plan, admitted.call
         kind = (plan.signature, block.kind, admitted.kind)
+        if refusal := plan.engine.verdicts.get(kind):
+            self._blocks[block.number] = refusal  # or each of its calls would lay out a frame for nothing
+            return refusal
         if kind in plan.engine.verdicts:
-            return plan.engine.verdicts[kind] or self._run(block, admitted)
+            return self._run(block, admitted)
         given = {name: kwargs[name].clone() for name in STREAMS}
         kwargs.update(given)  # ours may overwrite the originals, which stock still needs if the check fails
         ours = partial(self._run, block, admitted._replace(call=call._replace(**given), lend=False))
@@ -135,7 +145,9 @@ class DualStream:
     def _run(self, block: Block, admitted: Admitted) -> Sequence[Tensor]:
         call, frame = admitted.call, admitted.frame
         frame.load(call)
-        if not admitted.tabled:
+        if admitted.tabled:
+            self._plan.ops.count("modulation")
+        else:
             frame.modulation[block.number] = modulation.as_stock(block.module, call.temb, len(call.hidden_states))
         dual_block.forward(self._plan, block, frame)
         lend = admitted.lend and block.number != frame.last_block

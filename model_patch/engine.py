@@ -43,10 +43,12 @@ class Engine:
         self.arena.forget_shapes()
 
     def release(self) -> None:
-        """Gives back all VRAM."""
+        """Gives back all VRAM, and gives what failed another chance."""
         self.graphs.clear()
         self.arena.clear()
         self.modulation.clear()
+        self.broken.clear()
+        self.verdicts = {kind: None for kind, refusal in self.verdicts.items() if refusal is None}
 
 
 _engines: WeakKeyDictionary[nn.Module, Engine] = WeakKeyDictionary()

@@ -72,7 +72,8 @@ class Graphs:
                     return Outcome(True, captured)
         references = ops.references
         work()
-        self._allocates[key] = ops.references > references
+        if not pinned.streamed:  # streamed weights may take another path, and so be no rehearsal for a capture
+            self._allocates[key] = ops.references > references
         return Outcome(refusal=refusal)
 
     def _capture(

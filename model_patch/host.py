@@ -1,11 +1,11 @@
-"""Recognises ComfyUI's own code, and anything else that a fast path would run past without a word."""
+"""What we know of ComfyUI: its models, the functions that we call, and its hooks and arguments."""
 
-import functools
 import importlib
 from collections.abc import Collection, Mapping
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..kernels.backend import Refusal
@@ -46,30 +46,15 @@ def missing_from(module: ModuleType, *symbols: str) -> Refusal | None:
     return None
 
 
+def compute_dtype(patcher: Patcher) -> torch.dtype:
+    """Right even before a load, when the shared modules may still carry a sibling's patches."""
+    dtype: torch.dtype = patcher.get_model_object("manual_cast_dtype") or patcher.model.get_dtype()
+    return dtype
+
+
 def family(model: nn.Module) -> str | None:
     """By the exact class: other architectures, and other packs' models, subclass these."""
     return FAMILIES.get(type(model).__name__)
-
-
-@functools.cache
-def _is_own_function(cls: type, name: str, function: Any) -> bool:
-    source = getattr(function, "__globals__", {}).get("__name__")  # `functools.wraps` cannot disguise this
-    return any(vars(base).get(name) is function and base.__module__ == source for base in cls.__mro__)
-
-
-def is_own_method(owner: object, name: str, method: Any = None) -> bool:
-    """Whether a method is still the one in its class's source, with no replacement on the instance or the class."""
-    method = method or getattr(owner, name)
-    cls: type = type(owner)
-    return getattr(method, "__self__", None) is owner and _is_own_function(cls, name, method.__func__)
-
-
-def is_watched(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def is_plain(module: nn.Module, packages: tuple[str, ...] = ("comfy.", "torch.")) -> bool:
-    return type(module).__module__.startswith(packages) and is_own_method(module, "forward") and not is_watched(module)
 
 
 def submodule(module: Any, name: str) -> Any:
@@ -77,26 +62,6 @@ def submodule(module: Any, name: str) -> Any:
     for step in name.split("."):
         module = module._modules[step]
     return module
-
-
-def structure_refusal(block: nn.Module, forward: Any, layers: Collection[nn.Module], home: str) -> Refusal | None:
-    """Refuses a block that another pack has changed. Its linear `layers` may be anything, since we can call those."""
-    fix = "Remove the node that patches it, or set Qwen Speed Mode to off."
-    if type(block).__module__ != home or not is_own_method(block, "forward", forward):
-        return Refusal("another node pack has replaced the block's forward", fix)
-    for name, member in vars(type(block)).items():
-        helper = isinstance(member, FunctionType) and name not in ("__init__", "forward")
-        if helper and not is_own_method(block, name):
-            return Refusal(f"another node pack has replaced the block's {name}", fix)
-    waiting = list(block._modules.items())
-    for name, module in waiting:
-        if module is None or module in layers:
-            continue
-        if module._modules:
-            waiting += [(f"{name}.{inner}", child) for inner, child in module._modules.items()]
-        if type(module) is not nn.ModuleList and not is_plain(module, ("comfy.", "torch.", home)):
-            return Refusal(f"another node pack has replaced or hooked {name} in the block", fix)
-    return None
 
 
 def hook_names(options: Mapping[str, Any]) -> list[str]:

@@ -1,7 +1,7 @@
 """Runs linear layers into buffers, each by the means that the plan chose for it."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
@@ -11,14 +11,15 @@ from ..kernels.backend import Refusal
 from ..kernels.dispatch import Dispatcher
 from ..kernels.formats import FP8_TYPES, Format, Quantized, Weight, rotate
 from ..kernels.gemm_8bit import gemm_8bit
+from ..kernels.qk_norm_rope import HeadNorms
 from ..kernels.quantize import quantize
 from ..kernels.text_linear import text_linear, text_qkv
 from ..kernels.upcast import upcast
 from .arena import Arena
+from .foreign import is_plain
 from .graphs import STREAMED
-from .host import is_plain
-from .residency import Pinned
-from .weights import Layer, leased
+from .residency import Pinned, is_streamed
+from .weights import Layer, is_quantized, leased, storage, stored_dtype
 
 
 class Linear(NamedTuple):
@@ -28,7 +29,7 @@ class Linear(NamedTuple):
     opaque: Refusal | None = None  # why the module is called as it is
     shortfall: Refusal | None = None  # why it stays in 16 bits, though the mode asks for 8
     coarse: bool = False  # 8-bit rounding may set its result apart from stock's
-    unrounded: bool = False  # always streams, with its LoRA added in 16 bits
+    unrounded: bool = False  # while it streams, its LoRA is added in 16 bits and not rounded into 8
 
     @property
     def kind(self) -> tuple[object, ...]:
@@ -55,9 +56,10 @@ class Products:
                 x = x.new_empty_strided(x.shape, x.stride()).copy_(x)
             _deliver(layer.module(x), out, gelu)
             return
-        with leased(layer.module, out, requantize=not (self._stock_arithmetic or layer.unrounded)) as weight:
-            if layer.format and weight.data.dtype == layer.format.dtype:
-                tokens = self._quantized(x, layer.format)
+        unrounded = self._stock_arithmetic or (layer.unrounded and is_streamed(layer.module, out.device))
+        with leased(layer.module, out, requantize=not unrounded) as weight:
+            if format := _format_for(layer, weight):
+                tokens = self._quantized(x, format)
                 if layer.short:
                     self._ops.run(text_linear, tokens, [weight], [out], gelu)
                 else:
@@ -66,7 +68,13 @@ class Products:
             if isinstance(x, Quantized):  # ComfyUI offloaded the layer during the run, and now patches it in 16 bits
                 x = (rotate(x.widened()) if x.format is Format.ROTATED_INT8 else x.widened()).to(out.dtype)
             if not (layer.short and self._ops.attempt(text_linear, x, [weight], [out], gelu)):
-                self._dense(x, self._widened(weight, out.dtype), out, gelu)
+                self._ops.references += layer.short  # cuBLAS stands in, and must stay off a graph's branch
+                self._dense(x, self._widened(layer.module, weight, out.dtype), out, gelu)
+
+    @contextmanager
+    def head_norms(self, q_norm: Layer, k_norm: Layer, like: Tensor) -> Iterator[HeadNorms]:
+        with leased(q_norm, like) as q, leased(k_norm, like) as k:
+            yield HeadNorms(self._steady(q_norm, q.data, "q norm"), self._steady(k_norm, k.data, "k norm"), q_norm.eps)
 
     def apply_text_qkv(self, layers: Sequence[Linear], x: Tensor | Quantized, outs: Sequence[Tensor]) -> None:
         if not self._fused(layers, x, outs):
@@ -96,12 +104,21 @@ class Products:
         self._ops.run(quantize, x, tokens)
         return tokens
 
-    def _widened(self, weight: Weight, dtype: torch.dtype) -> Weight:
+    def _steady(self, norm: Layer, weight: Tensor, name: str) -> Tensor:
+        """A weight that ComfyUI has to cast is a new tensor at each call, which Triton cannot take in a capture."""
+        if weight.dtype == stored_dtype(norm, "weight"):
+            return weight
+        self._ops.references += 1
+        return self._arena.take(name, weight.shape, weight.dtype).copy_(weight)
+
+    def _widened(self, layer: Layer, weight: Weight, dtype: torch.dtype) -> Weight:
+        """The call that loads a LoRA gets 16 bits. It takes the buffers all the same, as the next may be a capture."""
         data, bias, _ = weight
-        if data.dtype in FP8_TYPES:
-            data = self._arena.take("weight", data.shape, dtype)
-            self._ops.run(upcast, weight, data)
-        if bias is not None and bias.dtype != dtype:
+        if stored_dtype(layer, "weight") in FP8_TYPES or is_quantized(layer._parameters["weight"]):
+            wide = self._arena.take("weight", data.shape, dtype)
+            if data.dtype in FP8_TYPES:
+                self._ops.run(upcast, weight, data := wide)
+        if bias is not None and stored_dtype(layer, "bias") != dtype:
             bias = self._arena.take("bias", bias.shape, dtype).copy_(bias)
         return Weight(data, bias)
 
@@ -126,6 +143,13 @@ class Products:
             self._ops.references += 1
             product = torch.nn.functional.linear(x, weight.data, weight.bias)
         _deliver(product, out, gelu)
+
+
+def _format_for(layer: Linear, weight: Weight) -> Format | None:
+    """What the input is quantised to. ComfyUI may have loaded or offloaded the layer since it was planned."""
+    if layer.format is None and weight.data.dtype == torch.int8 and (stored := storage(layer.module)):
+        return stored.stock_format
+    return layer.format if layer.format and layer.format.dtype == weight.data.dtype else None
 
 
 def _multiply(rows: Tensor, weight: Weight, out: Tensor) -> None:

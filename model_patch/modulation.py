@@ -6,7 +6,8 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
-from .host import Options, is_plain
+from .foreign import is_plain, swapped_names
+from .host import Options
 from .placement import is_patched, is_repatched, streams_unrounded
 from .plan import Plan
 from .precision import Role
@@ -39,7 +40,8 @@ class Modulation:
         self._foreseen: set[tuple[int, int]] = set()
         patcher = plan.patcher
         sequences = [block._modules.get(stream) for block in model.transformer_blocks for stream in STREAMS]
-        self.usable = not is_repatched(patcher) and all(map(_is_known, sequences))
+        swapped = any(stream in name for name in swapped_names(patcher) for stream in STREAMS)
+        self.usable = not is_repatched(patcher) and not swapped and all(map(_is_known, sequences))
         self._layers = dict(zip(layer_names(model), (s[1] for s in sequences), strict=True)) if self.usable else {}
 
         patched = [layer for name, layer in self._layers.items() if plan.stock_arithmetic and is_patched(patcher, name)]
@@ -60,7 +62,6 @@ class Modulation:
             coming = self._schedule(temb, batch, options)
             self._compute({key: rows for key, rows in (*wanted, *coming) if key not in self._table}, batch)
         torch.cat([self._table[key] for key, _ in wanted], 1, out=out)
-        self._plan.ops.count("modulation", calls=len(out))
 
     def _entries(self, temb: Tensor) -> list[tuple[bytes, Tensor]]:
         raw = temb.contiguous().view(torch.uint8).cpu().numpy()
@@ -91,7 +92,8 @@ class Modulation:
         for index, (name, module) in enumerate(self._layers.items()):
             comfy.model_management.throw_exception_if_processing_interrupted()
             layer = plan.linear(name, module, Role.TEXT, short=True)
-            layer = layer._replace(unrounded=streams_unrounded(plan.settings, plan.patcher, name, module))
+            if streams_unrounded(plan.settings, plan.patcher, name, module):
+                layer = layer._replace(unrounded=True)
             plan.products.apply(layer, x, out[None, index // 2, :, index % 2].flatten(2))
         self._table.update(zip(missing, out.split(1, dim=1), strict=True))
 

@@ -10,7 +10,8 @@ import torch
 from ..kernels.backend import card
 from ..kernels.formats import FP8_TYPES, ROTATION_GROUP, Format
 from . import eight_bit, precision, probes
-from .host import Patcher, submodule
+from .foreign import swapped_names
+from .host import Patcher, compute_dtype, submodule
 from .precision import Role
 from .residency import was_loaded
 from .settings import Settings
@@ -60,7 +61,7 @@ def place(settings: Settings, patcher: Patcher, holder: Patcher, runner: Any) ->
     """`holder` is the MODEL that is sampled, which differs from `patcher` for a multi-GPU clone."""
     if settings.mode == "exact" or not settings.native_kernels or is_repatched(patcher):
         return Placement()
-    if probes.native_refusal(patcher.load_device, patcher.model.get_dtype_inference()):
+    if probes.native_refusal(patcher.load_device, compute_dtype(patcher)):
         return Placement()
     key = (patcher.patches_uuid, patcher.load_device, settings.mode)
     surveys = _surveys.setdefault(holder, {})
@@ -74,8 +75,11 @@ def place(settings: Settings, patcher: Patcher, holder: Patcher, runner: Any) ->
 
 
 def _survey(settings: Settings, patcher: Patcher, runner: Any) -> Survey:
+    if any(key.startswith("diffusion_model") for key in patcher.object_patches_backup):
+        patcher.unpatch_model(unpatch_weights=False)  # they may be a sibling's; the coming load applies our own
     model = patcher.model.diffusion_model
-    formats = _formats(patcher, runner.layer_roles(model)) if settings.mode == "8bit" else {}
+    converts = settings.mode == "8bit" and not patcher.injections  # bypass LoRAs call the original layers
+    formats = _formats(patcher, runner.layer_roles(model)) if converts else {}
     copies = eight_bit.copies_for(patcher, formats) if formats else None
     replaced = [submodule(model, name) for name in formats]
     needed = patcher.model_size() - _size(replaced) + (copies.patcher.model_size() if copies else 0)
@@ -86,11 +90,12 @@ def _survey(settings: Settings, patcher: Patcher, runner: Any) -> Survey:
 
 def _formats(patcher: Patcher, roles: Iterable[tuple[str, Role]]) -> dict[str, Format]:
     gpu, formats = card(patcher.load_device), {}
-    swapped = tuple(key.removeprefix("diffusion_model").lstrip(".") for key in patcher.object_patches)
+    swapped = [f"{name}." if name else "" for name in swapped_names(patcher)]
     for name, role in roles:
         layer = submodule(patcher.model.diffusion_model, name)
         stored = storage(layer, patcher.is_dynamic())
-        if stored is None or layer.in_features % ROTATION_GROUP or name.startswith(swapped):
+        replaced = any(f"{name}.".startswith(other) or other.startswith(f"{name}.") for other in swapped)
+        if stored is None or layer.in_features % ROTATION_GROUP or replaced:
             continue
         format, copy = precision.choose("8bit", stored, role, is_patched(patcher, name), gpu)
         if format and copy:
@@ -104,7 +109,8 @@ def _size(layers: Iterable[Layer]) -> int:
 
 def _room(device: torch.device) -> int:
     """What this model could have if ComfyUI evicted all others."""
-    loaded: list[Any] = [model for model in comfy.model_management.loaded_models() if model.load_device == device]
+    known: list[Any] = comfy.model_management.loaded_models()  # None stands for one that another pack has leaked
+    loaded = [model for model in known if model is not None and model.load_device == device]
     free = comfy.model_management.get_free_memory(device) - comfy.model_management.extra_reserved_memory()
     return int(free + sum(model.loaded_size() for model in loaded))
 

@@ -11,8 +11,9 @@ from ..kernels.backend import Refusal, card, vendor_refusal
 from ..kernels.dispatch import Dispatcher
 from . import features, precision, probes
 from .engine import Engine
+from .foreign import is_plain
 from .graphs import Outcome
-from .host import Patcher, is_plain
+from .host import Patcher
 from .linear import Linear, Products
 from .placement import is_patched
 from .precision import Role
@@ -96,7 +97,9 @@ class Plan:
             return Linear(self._copies[name], format, short, coarse=True)
         if copy or (format and has_functions(layer)):
             return Linear(layer, None, short, shortfall=REPATCHED if wanted else None, coarse=coarse)
-        return Linear(layer, format, short, coarse=coarse)
+        # Rounding a streamed layer's LoRA where stock does not would give a worse picture than stock's.
+        unrounded = patched and stored.eight_bit and not stored.stock_format
+        return Linear(layer, format, short, coarse=coarse, unrounded=unrounded)
 
     def _opaque(self, layer: Layer, stored: Storage) -> Refusal | None:
         if not is_plain(layer):

@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from ..kernels.backend import Refusal
+from ..kernels.formats import rotate
 from ..kernels.quantize import SCALE_FLOOR
+from .host import Patcher
 
 MOST_CONDITIONS = 8
 LEVELS = {"int8": 127, "int4": 7}
+ROTATED = 64  # values at a time before quantising, as in ComfyUI; an outlier would round the others to zero
 NO_ROOM = Refusal(
     "the prefix fits in neither VRAM nor host memory, and is recomputed at every step",
     "Use fewer or smaller references, or int8 in Qwen Image 2.1 Cache.",
@@ -51,7 +54,8 @@ class Entry:
         """Takes [2, B, P, D]."""
         values = keys_values.unflatten(-1, (self.data.shape[4], -1))
         if self._levels and self.scale is not None:
-            scale = (values.abs().amax(-1, keepdim=True).float() / self._levels).clamp_min(SCALE_FLOOR)
+            values = rotate(values, ROTATED)
+            scale = (values.abs().amax(-1, keepdim=True) / self._levels).clamp_min(SCALE_FLOOR)
             self.scale[block], values = scale, (values / scale).round().to(torch.int8)
             if self._levels == LEVELS["int4"]:
                 values = (values[..., 0::2] << 4) | (values[..., 1::2] & 15)
@@ -62,15 +66,15 @@ class Entry:
         if self.scale is not None:
             if self._levels == LEVELS["int4"]:
                 values = torch.stack([values >> 4, values << 4 >> 4], -1).flatten(-2)
-            values = (values * self.scale[block].to(like.device)).to(like.dtype)
+            values = rotate(values * self.scale[block].to(like.device), ROTATED).to(like.dtype)
         return values.flatten(-2)
 
 
 class PrefixCache:
     """Lasts for one run."""
 
-    def __init__(self, device: torch.device, notes: list[str]) -> None:
-        self._device, self._notes = device, notes
+    def __init__(self, patcher: Patcher, notes: list[str]) -> None:
+        self._patcher, self._device, self._notes = patcher, patcher.load_device, notes
         self._entries: list[tuple[Condition, Entry]] = []
         self._pinned: list[Tensor] = []
 
@@ -99,10 +103,12 @@ class PrefixCache:
 
     def _home_for(self, size: float, wanted: str) -> torch.device | None:
         host, free = torch.device("cpu"), comfy.model_management.get_free_memory
-        # Left to choose, it takes VRAM only when that costs the weights nothing.
-        if wanted != "cpu" and free(self._device) > size * (1.25 if wanted == "gpu" else 3):
-            return self._device
-        return host if wanted != "gpu" and free(host) > 2 * size else None
+        card: torch.device = self._device
+        if wanted == "gpu":  # the patcher also counts what evicting weights would free
+            return card if self._patcher.get_free_memory(card) > 1.25 * size else None
+        if wanted != "cpu" and free(card) > 3 * size:
+            return card
+        return host if free(host) > 2 * size else None
 
     def free(self) -> None:
         if self._pinned:

@@ -30,7 +30,8 @@ def native_refusal(device: torch.device, dtype: torch.dtype) -> Refusal | None:
 def _launch(device: torch.device, dtype: torch.dtype) -> Refusal | None:
     x = torch.ones(1, 2, 1024, device=device, dtype=dtype)
     try:
-        residual_gate.native(x, Gated(x, x[:, :1].clone()), x)
+        with torch.cuda.device_of(x):  # Triton launches on the current card, and ComfyUI has not chosen one yet
+            residual_gate.native(x, Gated(x, x[:, :1].clone()), x)
     except KernelError as error:
         return build_refusal(error)
     return None if bool((x == 2).all()) else Refusal("a trial kernel gave a wrong result", "Reinstall Triton.")

@@ -58,6 +58,11 @@ class Pinned:
         return [] if self.streamed else [part.data_ptr() for part in parts]
 
 
+def is_streamed(layer: Layer, device: torch.device) -> bool:
+    with Pinned([layer], device) as pinned:
+        return pinned.streamed
+
+
 class _NoRoom:
     """An address range whose faults all fail, which is ComfyUI's cue to stream a layer instead of keeping it."""
 

@@ -26,6 +26,7 @@ from .single_stream import SingleStream
 LOG = logging.getLogger(__name__)
 RUNNERS: dict[str | None, Any] = {host.DUAL_STREAM: DualStream, host.SINGLE_STREAM: SingleStream}
 OFF = Refusal("the mode is off")
+SECOND_MODEL = Refusal("the guider or a patch brings a second model, and only the first is sped up")
 
 _logged: set[Refusal] = set()
 
@@ -44,6 +45,7 @@ class Run:
         self._plans: list[Plan] = []
         self._notes: list[str] = []
         self._cleanup = ExitStack()
+        self._off_card = self._cleanup.enter_context(ExitStack())
         self._started: float | None = None
 
     def sample(
@@ -103,7 +105,9 @@ class Run:
     def _forward(self, executor: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         self._started = self._started or time.perf_counter()
         model = executor.class_obj
-        if model not in self._placements:  # a guider's second model
+        if model not in self._placements:
+            self._stock.tally["block", SECOND_MODEL] += len(getattr(model, "transformer_blocks", ()))
+            self._on_fallback("block", SECOND_MODEL)
             return executor(x, *args, **kwargs)
         if model not in self._runners:
             self._runners[model] = self._runner(model, x.dtype)
@@ -113,7 +117,7 @@ class Run:
         patchers = list(self._guider.model_options.get("multigpu_clones", {}).values()) or [self._patcher]
         patcher = next(patcher for patcher in patchers if patcher.model.diffusion_model is model)
         placed, engine = self._placements[model], engine_for(model, patcher.load_device)
-        self._cleanup.enter_context(kept_off_card(placed.off_card))
+        self._off_card.enter_context(kept_off_card(placed.off_card))
         copies = placed.copies.layers if placed.copies else {}
         plan = Plan(self._settings, patcher, engine, dtype, copies, len(patchers) == 1, self._on_fallback)
         self._plans.append(plan)
@@ -130,6 +134,8 @@ class Run:
     def _on_fallback(self, feature: str, refusal: Refusal) -> None:
         if self._settings.strict:
             raise StrictError(f"Qwen Fast is strict, and {_describe(feature, refusal)}")
+        if feature == "block":
+            self._off_card.close()  # stock's block reads those weights at every step
         if refusal not in _logged:
             _logged.add(refusal)
             LOG.warning("Qwen Fast: %s", _describe(feature, refusal))

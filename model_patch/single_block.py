@@ -7,12 +7,11 @@ from torch import Tensor, nn
 
 from ..kernels.formats import Format
 from ..kernels.norm_modulate import norm_modulate
-from ..kernels.qk_norm_rope import HeadNorms, Prefix, Rope, qk_norm_rope
+from ..kernels.qk_norm_rope import Prefix, Rope, qk_norm_rope
 from ..kernels.residual_gate import Gated, residual_gate
 from ..kernels.swiglu import swiglu
 from .linear import Linear
 from .plan import Plan, Stage
-from .weights import leased
 
 FP16_LARGEST = 65504
 
@@ -65,9 +64,9 @@ def project(plan: Plan, block: Block, layers: Layers, rows: Rows) -> None:
 
 def rotate(plan: Plan, block: Block, rows: Rows, prefix: Prefix | None = None) -> None:
     """Stays outside the graphs, so that none of them holds the address of a prefix."""
-    (q, k, _), norms = rows.qkv, block.attn._modules
-    with leased(norms["norm_q"], q) as q_norm, leased(norms["norm_k"], k) as k_norm:
-        plan.ops.run(qk_norm_rope, q, k, HeadNorms(q_norm.data, k_norm.data, norms["norm_q"].eps), rows.rope, prefix)
+    (q, k, _), modules = rows.qkv, block.attn._modules
+    with plan.products.head_norms(modules["norm_q"], modules["norm_k"], q) as norms:
+        plan.ops.run(qk_norm_rope, q, k, norms, rows.rope, prefix)
 
 
 def feed_forward(plan: Plan, block: Block, layers: Layers, rows: Rows) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..kernels.backend import Refusal
-from . import host
+from . import foreign, host
 from .plan import Plan, Stage
 from .precision import Role
 from .single_block import Block, Layers
@@ -29,11 +29,11 @@ def bind(plan: Plan, index: int, module: Any, home: str) -> Block | Refusal:
         attn, eps = module.attn, (module.img_norm1.eps, module.img_norm2.eps)
     except (KeyError, AttributeError) as error:
         return Refusal(f"ComfyUI's block has changed ({error!r})", host.UPDATE)
-    if host.is_watched(module):
+    if foreign.is_watched(module):
         return Refusal("another node pack has hooked the block", "Remove the node that hooks it.")
-    if refusal := host.structure_refusal(
-        module, module.forward, {*own.values(), attn._modules.get("comfy_attention")}, home
-    ):
+    called_as_they_are = {*own.values(), attn._modules.get("comfy_attention")}
+    swapped = foreign.swapped_names(plan.patcher, f"transformer_blocks.{index}")
+    if refusal := foreign.structure_refusal(module, module.forward, called_as_they_are, home, swapped):
         return refusal
     planned = [plan.linear(f"transformer_blocks.{index}.{name}", layer, Role.IMAGE) for name, layer in own.items()]
     layers = Layers(tuple(planned[:3]), planned[3], tuple(planned[4:-1]), planned[-1])

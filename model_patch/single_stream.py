@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.backend import Refusal
-from . import check, features, host, single_layers
+from . import check, features, foreign, host, single_layers
 from .attention import Attention
 from .overriding import overriding
 from .placement import is_repatched
@@ -20,6 +21,12 @@ from .single_block import Block
 from .single_frame import PrefixPass, TargetPass
 
 IGNORED = ("control", "attention_mask", "ref_latents_method", "prefix_cache")  # by the host too, or only its cache's
+HELPERS = (
+    "block_causal_attention",
+    "prefix_cached_attention",
+    "_modulated_norm",
+    "_gated_residual",
+)  # we run past them
 CACHE_OPTIONS = "qwen_image21_cache"
 CHECKED_BLOCKS = 2  # few enough that rounding stays far below a mistake
 NOT_EXACT = "mode exact leaves Qwen-Image 2.1 to ComfyUI, whose fused kernels round in their own way"
@@ -40,8 +47,12 @@ class SingleStream:
     def __init__(self, plan: Plan, model: Any) -> None:
         self._plan, self._model = plan, model
         self._home = sys.modules[type(model).__module__]
-        self._cache = PrefixCache(plan.device, plan.notes)
+        self._cache = PrefixCache(plan.patcher, plan.notes)
         self._blocks: list[Block] = []
+        self._interference = foreign.Interference(model.transformer_blocks)
+        self._overrides = ExitStack()
+        if reset := getattr(model, "reset_prefix_cache", None):  # other packs call it when they change the prefix
+            self._overrides.enter_context(overriding("reset_prefix_cache", [(model, partial(self._reset, reset))]))
         plan.ops.off["text_qkv"] = "Qwen-Image 2.1 has no separate text stream"
         if plan.settings.mode == "exact":
             plan.ops.off |= dict.fromkeys(features.CORE[1:], NOT_EXACT)
@@ -51,7 +62,12 @@ class SingleStream:
         return []  # one small layer serves all blocks
 
     def close(self) -> None:
+        self._overrides.close()
         self._cache.free()
+
+    def _reset(self, reset: Any, *args: Any, **kwargs: Any) -> None:
+        self._cache.free()
+        reset(*args, **kwargs)
 
     def forward(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         count = len(self._model.transformer_blocks)
@@ -66,14 +82,19 @@ class SingleStream:
     def _refusal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Refusal | None:
         if len(args) != len(Call._fields):
             return Refusal("ComfyUI calls the model with other arguments than the known ones", host.UPDATE)
-        if not host.is_own_method(self._model, "_forward"):
-            return Refusal("another node pack has replaced the model's forward", "Remove the node that patches it.")
+        model = self._model
+        if not foreign.is_own_method(model, "_forward"):
+            return Refusal("another node pack has replaced the model's forward", foreign.UNPATCH)
+        if not (foreign.is_own_method(model, "build_sequence") and foreign.is_plain(model.pe_embedder)):
+            return Refusal("another node pack sets the positions, which may then change at every step", foreign.UNPATCH)
         if torch.is_grad_enabled():
             return host.GRADIENTS
         unknown = host.missing_from(self._home, "optimized_attention") or host.argument_refusal(kwargs, IGNORED)
-        return unknown or host.hook_refusal(args[-1], ()) or self._bind()
+        return unknown or foreign.replaced_in(self._home, *HELPERS) or host.hook_refusal(args[-1], ()) or self._bind()
 
     def _bind(self) -> Refusal | None:
+        if self._interference.changed():
+            self._blocks.clear()
         for index, module in list(enumerate(self._model.transformer_blocks))[len(self._blocks) :]:
             block = single_layers.bind(self._plan, index, module, self._home.__name__)
             if isinstance(block, Refusal):
@@ -109,7 +130,8 @@ class SingleStream:
         references, slots = list(call.ref_latents or ()), list(call.image_slots or ())
         condition = Condition(tuple(x.shape), tuple(slots), [call.context, *references])
 
-        entry, prefix = self._cache.find(condition) if blocks is self._blocks else None, None
+        caches = blocks is self._blocks and self._may_cache(call.options)
+        entry, prefix = self._cache.find(condition) if caches else None, None
         if entry is not None and entry.table is not None:
             target, table, length = model.img_in(x.flatten(2).transpose(1, 2)), entry.table, entry.rows
         else:
@@ -119,7 +141,7 @@ class SingleStream:
             prefix = PrefixPass(
                 plan, sequence[:, :length], modulation[-1:], whole_table[:, :length], segments[:-1], attend
             )
-            entry = self._new_entry(condition, length, call.options) if blocks is self._blocks else None
+            entry = self._new_entry(condition, length, call.options) if caches else None
 
         rows = TargetPass(plan, target, modulation[:-1], table, length, attend)
         for block in blocks:
@@ -140,12 +162,20 @@ class SingleStream:
         modulation[:, 1::2].tanh_()
         return temb, modulation
 
+    def _may_cache(self, options: host.Options) -> bool:
+        off = self._plan.ops.off
+        if options.get(CACHE_OPTIONS, {}).get("device") == "off":
+            off["prefix_cache"] = "its device is set to off"
+        elif is_repatched(self._plan.patcher):
+            off["prefix_cache"] = "weights change during this run"
+        elif not getattr(self._model, "prefix_cache_enabled", True):
+            off["prefix_cache"] = "ComfyUI or another node pack has turned it off"
+        else:
+            return True
+        return False
+
     def _new_entry(self, condition: Condition, length: int, options: host.Options) -> Entry | None:
         plan, wishes, heads = self._plan, options.get(CACHE_OPTIONS, {}), self._blocks[0].attn.heads
-        if wishes.get("device") == "off" or is_repatched(plan.patcher):
-            chosen = wishes.get("device") == "off"
-            plan.ops.off["prefix_cache"] = "its device is set to off" if chosen else "weights change during this run"
-            return None
         shape = (len(self._blocks), 2, condition.target[0], length, heads, self._model.inner_dim // heads)
         entry = self._cache.create(condition, shape, plan.dtype, wishes)
         if isinstance(entry, Refusal):

@@ -14,7 +14,10 @@ from .settings import KEY, Settings
 
 Status = dict[str, Any]
 SCHEMA = 1
-IDLE = {"cuda_graph": "no step repeated with its weights in place, so there was nothing to replay"}
+IDLE = {
+    "cuda_graph": "no step repeated with its weights in place, so there was nothing to replay",
+    "text_qkv": "no block ran with its weights in place",
+}
 
 _last: WeakKeyDictionary[Any, Status] = WeakKeyDictionary()
 
@@ -58,9 +61,7 @@ def forecast(model: host.Patcher) -> Status:
     settings = model.get_attachment(KEY) or Settings()
     off, device = features.left_out(settings), model.load_device
     blocked = model_refusal(model)
-    kernels = (
-        blocked or probes.native_refusal(device, model.model.get_dtype_inference()) if settings.native_kernels else None
-    )
+    kernels = blocked or probes.native_refusal(device, host.compute_dtype(model)) if settings.native_kernels else None
     refusals = dict.fromkeys(features.CORE, kernels) | {"cuda_graph": blocked or vendor_refusal(device)}
     return {
         **_heading(model, settings.mode),

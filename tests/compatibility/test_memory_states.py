@@ -1,7 +1,7 @@
 """Weights that stream, are evicted, or live in a second module tree."""
 
 import importlib
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import comfy.memory_management
@@ -9,9 +9,9 @@ import comfy.model_management
 import comfy.multigpu
 import pytest
 import torch
-from comparing import MODES, assert_differs, assert_matches, follow_stock, narrow
+from comparing import CLOSE_IN_8_BITS, MODES, assert_differs, assert_matches, follow_stock, narrow
 from kernel_cases import ON_GPU, error
-from sampling import assert_fast_path, moded, sample, states, text
+from sampling import NATIVE, assert_fast_path, moded, sample, states, text
 from stock_nodes import lora_file, with_lora
 
 from qwen_fast.model_patch.engine import find_engine
@@ -86,13 +86,45 @@ def test_offload_keeps_int8s_rotation_and_its_lora(mode):
 @pytest.mark.parametrize("format", ["bf16", "fp8", "fp8_scaled", "int8_convrot"])
 @pytest.mark.parametrize("lora", [False, pytest.param(True, marks=dynamic_only)], ids=["plain", "lora"])
 def test_where_a_weight_lives_changes_no_bit(mode, format, lora):
-    """Without dynamic VRAM, ComfyUI itself adds a LoRA in another precision when it offloads."""
+    """Except where stock itself adds a LoRA in another precision when it offloads, which the next test covers."""
+    if (mode, format, lora) == ("fast", "fp8", True):
+        pytest.skip("follows stock, which rounds the LoRA into resident layers only")
     resident = sample(moded(load(lora, format=format), mode))
     for share in (0.5, 0):
         with room_for(share):
             ours = moded(load(lora, format=format), mode)
             assert torch.equal(sample(ours), resident), share
             assert_streamed(ours)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", [0.5, 0])
+def test_fast_keeps_stock_s_precision_for_a_lora_on_streamed_fp8(share):
+    with room_for(0):
+        truth = sample(load(format="fp8", dtype=torch.float32))
+    with room_for(share):
+        stock, ours = load(format="fp8"), moded(load(format="fp8"))
+        sample(stock)  # its very first call adds every LoRA in 16 bits
+        assert error(sample(ours), truth) <= 1.1 * error(sample(stock), truth)
+        assert_streamed(ours)
+
+
+@pytest.mark.skipif(DYNAMIC or not NATIVE, reason="needs our kernels, and offloading without dynamic VRAM")
+def test_an_offloaded_int8_layer_with_a_lora_may_be_loaded_within_the_run():
+    """A ControlNet that starts late makes ComfyUI load its models again."""
+
+    def load_all(args):
+        offloading.close()
+        comfy.model_management.load_models_gpu(comfy.model_management.loaded_models(only_currently_used=True))
+        return args["denoised"]
+
+    job = {"steps": 2, "cfg": 1.0, "size": (32, 32)}
+    ours, resident = moded(load(format="int8_convrot")), sample(load(format="int8_convrot"), **job)
+    ours.set_model_sampler_post_cfg_function(load_all)
+    with ExitStack() as offloading:
+        offloading.enter_context(room_for(0))
+        assert_matches("fast", sample(ours, **job), resident, CLOSE_IN_8_BITS)
+    assert last_status(ours)["features"]["gemm_8bit"]["calls"] > 0
 
 
 @pytest.mark.gpu

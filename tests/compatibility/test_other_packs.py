@@ -1,11 +1,19 @@
 """Node packs that replace or watch the model's modules and methods, on a model that our block has already run."""
 
+import copy
+
+import comfy.ldm.qwen_image.model as home
+import comfy.memory_management
+import comfy.model_management
 import pytest
 import torch
+from comfy.patcher_extension import WrappersMP
 from comparing import MODES, assert_differs, assert_matches, assert_stock_ran, follow_stock, narrow
-from sampling import assert_fast_path, moded, sample
-from stock_nodes import node
+from sampling import NATIVE, assert_fast_path, moded, sample
+from stock_nodes import lora_file, node, with_lora
 
+from qwen_fast.model_patch import placement
+from qwen_fast.model_patch.attach import for_sampling
 from qwen_fast.model_patch.status import last_status
 
 BLOCKS = 3
@@ -65,6 +73,46 @@ def test_a_replaced_helper_method_of_a_block_is_not_run_past(trial, method):
     original = getattr(trial.blocks[1], method)
     trial.replace(f"transformer_blocks.1.{method}", lambda x, *args: original(-x, *args))
     assert trial.compare() == CALLS
+
+
+def test_a_swapped_part_of_a_block_leaves_that_block_to_stock(trial):
+    trial.replace("transformer_blocks.1.img_norm2", torch.nn.Tanh())
+    trial.replace("transformer_blocks.1.img_mlp.net.1", torch.nn.Softplus())
+    assert trial.compare() == CALLS
+
+
+def test_a_replaced_inner_forward_of_a_linear_layer_is_called(trial):
+    layer, name = trial.blocks[1].img_mlp.net[2], "transformer_blocks.1.img_mlp.net.2"
+    original = layer.forward_comfy_cast_weights
+    trial.replace(f"{name}.comfy_cast_weights", True)
+    trial.replace(f"{name}.forward_comfy_cast_weights", lambda x: -2 * original(x))
+    assert trial.compare() == 0
+
+
+@pytest.mark.skipif(comfy.memory_management.aimdo_enabled, reason="dynamic VRAM keeps the weight that it has loaded")
+def test_a_swapped_modulation_weight_is_not_served_from_the_table(trial):
+    weight = torch.nn.Parameter(-3 * trial.blocks[1].img_mod[1].weight, requires_grad=False)
+    trial.replace("transformer_blocks.1.img_mod.1.weight", weight)
+    assert trial.compare() == 0
+
+
+def test_a_replaced_rope_function_leaves_the_blocks_to_stock(trial, monkeypatch):
+    original = home.apply_rope1
+    monkeypatch.setattr(home, "apply_rope1", lambda x, table: 3 * original(x, table))
+    assert trial.compare() == BLOCKS * CALLS
+
+
+@pytest.mark.parametrize(("part", "left_to_stock"), [("img_mlp", 4), ("img_mod", 0), ("attn.to_out.0", 0)])
+def test_a_hook_that_comes_after_the_first_step_is_called(trial, part, left_to_stock):
+    def late(executor, x, timestep, *args, **kwargs):
+        if timestep[0] > 0.99:
+            return executor(x, timestep, *args, **kwargs)
+        with trial.blocks[1].get_submodule(part).register_forward_hook(lambda module, args, out: -3 * out):
+            return executor(x, timestep, *args, **kwargs)
+
+    trial.ours = trial.ours.clone()
+    trial.ours.add_wrapper(WrappersMP.DIFFUSION_MODEL, late)
+    assert trial.compare() == left_to_stock
 
 
 def test_a_replaced_block_may_keep_its_input(trial):
@@ -151,3 +199,30 @@ def test_a_stock_branch_of_the_same_loader_never_changes():
         assert torch.equal(sample(stock), expected)
         assert last_status(stock) == status
         assert not any("forward" in vars(module) for module in stock.model.modules())
+
+
+@pytest.mark.skipif(not NATIVE, reason="only our kernels use copies")
+def test_8bit_copies_never_come_from_a_sibling_s_swapped_layer():
+    name, job = "diffusion_model.transformer_blocks.1.img_mlp.net.0.proj", {"steps": 1, "cfg": 1.0}
+    expected, base = sample(moded(narrow(), "8bit"), **job), narrow(disable_dynamic=True)
+    sibling, layer = base.clone(), copy.deepcopy(base.get_model_object(name))
+    layer.weight.data.mul_(-2)
+    sibling.add_object_patch(name, layer)
+    assert_differs(sample(sibling, **job), expected)
+    assert torch.equal(sample(moded(base, "8bit"), **job), expected)
+
+
+def test_the_sampler_follows_a_model_that_was_patched_in_place():
+    stock = narrow()
+    first = for_sampling(stock)
+    plain = sample(first)
+    assert for_sampling(stock) is first
+    stock.add_patches({key: patches[0][1] for key, patches in with_lora(stock, lora_file()).patches.items()})
+    expected = sample(stock)
+    assert_differs(expected, plain)
+    assert_matches("fast", sample(for_sampling(stock)), expected)
+
+
+def test_a_model_that_another_pack_leaked_does_not_stop_the_placement(monkeypatch):
+    monkeypatch.setattr(comfy.model_management, "loaded_models", lambda: [None])
+    assert placement._room(comfy.model_management.get_torch_device()) > 0

@@ -5,8 +5,10 @@ from functools import partial
 import comfy.model_management
 import pytest
 import torch
+from comfy.samplers import sampler_object
+from comfy_extras.nodes_custom_sampler import Guider_DualModel
 from comparing import MODES, assert_differs, assert_matches, follow_stock, narrow
-from sampling import assert_fast_path, moded, sample, text
+from sampling import NATIVE, assert_fast_path, moded, sample, text
 from stock_nodes import left_half, node, outputs
 
 from qwen_fast.model_patch.status import last_status
@@ -100,3 +102,13 @@ def test_a_run_that_stops_inside_a_block_leaves_the_next_image_clean(fault, call
         sample(ours, text(seed=5))
     assert torch.equal(sample(ours), expected)
     assert_fast_path(ours)
+
+
+def test_a_guider_s_second_model_is_counted_as_stock(stock):
+    ours, latent = moded(stock), seeded_latent(64, 48)["samples"]
+    guider = Guider_DualModel(ours, narrow())
+    guider.set_conds(text(), text(6, seed=1))
+    guider.set_cfg(3.0)
+    guider.sample(torch.ones_like(latent), latent, sampler_object("euler"), torch.tensor([1, 0.6, 0.3, 0]), seed=1)
+    assert last_status(ours)["blocks"] == {"pack": 6, "stock": 6}
+    assert not NATIVE or "second model" in last_status(ours)["features"]["residual_gate"]["reason"]

@@ -27,6 +27,16 @@ def test_keeps_huge_tiny_and_zero_rows(format, width):
     assert not restored(out)[:, 3].any()
 
 
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+@pytest.mark.parametrize("format", Format)
+def test_a_value_that_is_not_finite_stays_visible(format, bad):
+    x = noise(1, 2, 3072)
+    x[0, 0, 1500] = bad
+    out = empty_quantized(x.shape, format)
+    run_native(quantize, x, out)
+    assert out.scale.isfinite().tolist() == [[False, True]]
+
+
 @pytest.mark.parametrize("stored", FP8_TYPES)
 @pytest.mark.parametrize("dtype", HALVES)
 def test_upcast_is_exact_for_every_finite_code(dtype, stored):

@@ -135,7 +135,11 @@ def test_modulation_leaves_the_card_only_when_it_must_and_changes_no_bit(monkeyp
     expected = sample(roomy)
     assert was_loaded(roomy.model.diffusion_model.transformer_blocks[0].img_mod[1]) != ((file, mode) == ("fp8", "8bit"))
     monkeypatch.setattr(placement, "_room", lambda device: 0)
-    assert torch.equal(sample(tight), expected)
+    if (file, mode) == ("fp8", "fast"):  # off the card, the LoRA is not rounded into fp8
+        truth = sample(with_lora(model(3, format=file, dtype=torch.float32), targets=MODULATION))
+        assert error(sample(tight), truth) <= error(expected, truth)
+    else:
+        assert torch.equal(sample(tight), expected)
     assert_fast_path(tight)
     assert not any(was_loaded(block.img_mod[1]) for block in tight.model.diffusion_model.transformer_blocks)
     assert "off the card" in last_status(tight)["notes"][0]

@@ -3,16 +3,17 @@
 import subprocess
 import sys
 
+import comfy.model_management
 import pytest
 import torch
 from kernel_cases import DEVICE, GATE_LAYOUTS, ON_GPU, gate_case
-from sampling import KERNELS, moded, model, sample, states
+from sampling import KERNELS, assert_fast_path, moded, model, sample, states
 
 from qwen_fast.kernels import backend, qk_norm_rope, residual_gate
 from qwen_fast.kernels.backend import Card, device_refusal
 from qwen_fast.kernels.dispatch import Dispatcher
 from qwen_fast.kernels.residual_gate import Gated
-from qwen_fast.model_patch import probes
+from qwen_fast.model_patch import dual_block, probes
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.checkout import ROOT
 
@@ -122,3 +123,33 @@ def test_fp32_takes_the_eager_path(monkeypatch, no_launch):
     monkeypatch.setattr(backend, "INTERPRETED", True)
     assert probes.native_refusal(DEVICE, torch.float32)
     assert_eager(model(dtype=torch.float32), "fast", "float32")
+
+
+def failing_once(monkeypatch, error):
+    forward = dual_block.forward
+
+    def fail(*args):
+        monkeypatch.setattr(dual_block, "forward", forward)
+        raise error
+
+    monkeypatch.setattr(dual_block, "forward", fail)
+
+
+def test_the_driver_s_out_of_memory_is_not_held_against_the_fast_block(monkeypatch):
+    ours = moded(model())
+    failing_once(monkeypatch, RuntimeError("CUDA error: out of memory"))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        sample(ours)
+    sample(ours)
+    assert_fast_path(ours)
+
+
+def test_a_failed_block_gets_another_chance_after_an_unload(monkeypatch):
+    ours = moded(model())
+    failing_once(monkeypatch, RuntimeError("a passing fault"))
+    sample(ours)
+    assert last_status(ours)["blocks"] == {"pack": 0, "stock": 12}
+    assert "modulation" not in states(ours)
+    comfy.model_management.unload_all_models()
+    sample(ours)
+    assert_fast_path(ours)

@@ -113,3 +113,28 @@ def test_text_on_its_own_branch_of_a_graph_changes_no_bit(monkeypatch, file):
     ours = moded(stock)
     assert torch.equal(sample(ours, **job), sample(moded(stock, cuda_graphs=False), **job))
     assert len(branches) == 4
+
+
+def test_an_fp8_file_with_a_lora_captures_right_after_an_unload():
+    """The call that loads a LoRA gets 16-bit weights, and the capture that follows gets fp8."""
+
+    def tuned():
+        return comfy.sd.load_lora_for_models(model(format="fp8"), None, seeded_lora(2, HEADS), 1.0, 0)[0]
+
+    ours, expected = moded(tuned(), "exact"), sample(tuned(), cfg=1.0)
+    sample(ours, cfg=1.0)
+    comfy.model_management.unload_all_models()
+    assert torch.equal(sample(ours, cfg=1.0), expected)
+    assert_fast_path(ours)
+    assert states(ours)["weight_upcast"] == "active"
+
+
+def test_norm_weights_of_another_type_stay_on_kernels_and_graphs():
+    stock = model(format="fp8")
+    for block in stock.model.diffusion_model.transformer_blocks:
+        for norm in (block.attn.norm_q, block.attn.norm_added_k):
+            norm.weight = torch.nn.Parameter(norm.weight.float(), requires_grad=False)
+            norm.weight_comfy_model_dtype = torch.float32
+    expected, ours = sample(moded(stock, cuda_graphs=False)), moded(stock)
+    assert torch.equal(sample(ours), expected)
+    assert_fast_path(ours)

@@ -1,5 +1,8 @@
 """Our 2.1 forward, on the stand-in under ComfyUI's patcher and sampler, with native kernels and without."""
 
+import sys
+from functools import partial
+
 import comfy.model_management
 import nodes
 import pytest
@@ -153,6 +156,25 @@ def test_a_quantised_cache_is_smaller_and_close(entries, dtype, share, allowed):
     assert sizes[6] == sizes[0] // share
 
 
+@pytest.mark.parametrize(("levels", "allowed"), [(127, 0.008), (7, 0.15)])
+def test_an_outlier_does_not_flatten_a_quantised_cache(levels, allowed):
+    keys_values = torch.randn(2, 1, 50, 256, generator=torch.Generator().manual_seed(0))
+    keys_values[..., 5::128] += 30
+    entry = prefix_cache.Entry((1, 2, 1, 50, 2, 128), torch.float32, torch.device("cpu"), levels)
+    entry.put(0, keys_values)
+    assert error(entry.get(0, keys_values), keys_values) < allowed
+
+
+def test_the_host_s_switch_and_reset_reach_our_cache(entries):
+    ours = moded(model())
+    network, cached = ours.model.diffusion_model, sample(ours)
+    assert torch.equal(sample(watched(ours, lambda *_: network.reset_prefix_cache(True))), cached)
+    assert len(entries) == 2 + 6
+    assert torch.equal(sample(watched(ours, lambda *_: network.reset_prefix_cache(False))), cached)
+    assert len(entries) == 2 + 6 + 1
+    assert states(ours)["prefix_cache"] == "off"
+
+
 def test_the_cache_owns_its_storage_and_ends_with_the_run(ran, entries):
     ours, first_seen = moded(model()), {}
 
@@ -200,13 +222,11 @@ def test_replay_equals_eager_after_the_latents_and_then_the_prompt_change(ran, p
         ran(ours)
 
 
-def test_references_are_computed_once_for_each_condition(ran, monkeypatch):
+def test_references_are_computed_once_for_each_condition(ran):
     ours, calls = moded(model()), []
     sample(ours)
-    network = ours.model.diffusion_model
-    build = network.build_sequence
-    monkeypatch.setattr(network, "build_sequence", lambda *args: calls.append(1) or build(*args))
-    sample(ours)
+    with ours.model.diffusion_model.txt_in.register_forward_hook(lambda *_: calls.append(1)):
+        sample(ours)
     assert len(calls) == 2
     ran(ours)
 
@@ -221,6 +241,36 @@ def test_exact_and_hooks_run_stock_and_say_why():
     assert torch.equal(sample(hooked), expected)
     assert last_status(hooked)["blocks"] == {"pack": 0, "stock": 6 * BLOCKS}
     assert "single_block" in last_status(hooked)["features"]["qk_norm_rope"]["reason"]
+
+
+@pytest.mark.parametrize("changed", ["pe_embedder", "build_sequence", "prefix_cached_attention"])
+def test_another_pack_s_positions_or_attention_run_stock(monkeypatch, changed):
+    ours = moded(model())
+    network = ours.model.diffusion_model
+    sample(ours)
+    owner, name = {
+        "pe_embedder": (network.pe_embedder, "forward"),
+        "build_sequence": (network, changed),
+        "prefix_cached_attention": (sys.modules[type(network).__module__], changed),
+    }[changed]
+    monkeypatch.setattr(owner, name, partial(getattr(owner, name, print)), raising=False)
+    sample(ours)
+    assert last_status(ours)["blocks"] == {"pack": 0, "stock": 6 * BLOCKS}
+
+
+def test_a_hook_that_comes_after_the_first_step_is_called():
+    def late(executor, x, timesteps, *args, **kwargs):
+        if timesteps[0] > 0.99:
+            return executor(x, timesteps, *args, **kwargs)
+        with executor.class_obj.transformer_blocks[1].img_mlp.register_forward_hook(lambda m, args, out: -30 * out):
+            return executor(x, timesteps, *args, **kwargs)
+
+    stock = model()
+    plain, hooked = sample(stock), stock.clone()
+    hooked.add_wrapper(WrappersMP.DIFFUSION_MODEL, late)
+    ours, expected = moded(hooked), sample(hooked)
+    assert error(sample(ours), expected) < error(plain, expected) / 4
+    assert last_status(ours)["blocks"] == {"pack": 2 * BLOCKS, "stock": 4 * BLOCKS}
 
 
 def test_a_host_with_other_arithmetic_fails_the_first_use_check(monkeypatch):

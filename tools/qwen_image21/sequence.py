@@ -31,7 +31,7 @@ def as_rows(image: Tensor) -> Tensor:
 
 
 def as_image(tokens: Tensor, like: Tensor) -> Tensor:
-    return tokens.mT.unflatten(2, like.shape[2:])
+    return torch.unflatten(tokens.mT, 2, like.shape[2:])
 
 
 def positions(pieces: Sequence[Tensor]) -> Tensor:
