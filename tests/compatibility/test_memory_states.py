@@ -1,8 +1,6 @@
 """Weights that stream, are evicted, or live in a second module tree."""
 
-import importlib
-from contextlib import ExitStack, contextmanager
-from unittest.mock import patch
+from contextlib import ExitStack
 
 import comfy.memory_management
 import comfy.model_management
@@ -11,6 +9,7 @@ import pytest
 import torch
 from comparing import CLOSE_IN_8_BITS, MODES, assert_differs, assert_matches, follow_stock, narrow
 from kernel_cases import ON_GPU, error
+from offloading import DYNAMIC, room_for
 from sampling import NATIVE, assert_fast_path, moded, sample, states, text
 from stock_nodes import lora_file, with_lora
 
@@ -19,27 +18,7 @@ from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION
 
 BLOCKS = 3
-DYNAMIC = comfy.memory_management.aimdo_enabled
 dynamic_only = pytest.mark.skipif(not DYNAMIC, reason="needs dynamic VRAM")
-
-
-@contextmanager
-def room_for(share):
-    """Each model that loads meanwhile finds room on the card for that share of its weights."""
-    if DYNAMIC:  # its own limit counts in pages that are as large as a narrow model
-        owner, name = importlib.import_module("comfy_aimdo.model_vbar").ModelVBAR, "fault"
-
-        def limited(vbar, address, size):
-            return original(vbar, address, size) if address + size - vbar.base_addr <= share * vbar.offset else None
-    else:
-        owner, name = comfy.model_management.LoadedModel, "model_load"
-
-        def limited(loaded, memory=0, **options):
-            return original(loaded, max(share * loaded.model_memory() - loaded.model_loaded_memory(), 0.1), **options)
-
-    original = getattr(owner, name)
-    with patch.object(owner, name, limited):
-        yield
 
 
 def load(lora=True, **options):

@@ -3,6 +3,7 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 from kernel_cases import error
+from offloading import room_for
 from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.kernels.backend import Card
@@ -136,7 +137,8 @@ def test_modulation_leaves_the_card_only_when_it_must_and_changes_no_bit(monkeyp
     assert was_loaded(roomy.model.diffusion_model.transformer_blocks[0].img_mod[1]) != ((file, mode) == ("fp8", "8bit"))
     monkeypatch.setattr(placement, "_room", lambda device: 0)
     if (file, mode) == ("fp8", "fast"):  # off the card, the LoRA is not rounded into fp8
-        truth = sample(with_lora(model(3, format=file, dtype=torch.float32), targets=MODULATION))
+        with room_for(0):  # nor does stock round it then
+            truth = sample(with_lora(model(3, format=file, dtype=torch.float32), targets=MODULATION))
         assert error(sample(tight), truth) <= error(expected, truth)
     else:
         assert torch.equal(sample(tight), expected)
