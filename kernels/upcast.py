@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from .backend import Refusal, jit, launch, tl
+from .epilogue import has_row_scales
 from .formats import FP8_TYPES, Weight, as_bits, decode
 from .operation import Operation, ceil_div, half_refusal
 
@@ -37,7 +38,7 @@ def _upcast(
 
 def native(weight: Weight, out: Tensor) -> None:
     rows, width = weight.data.shape
-    row_scales = int(weight.scale is not None and weight.scale.numel() > 1)
+    row_scales = has_row_scales(weight)
     launch(_upcast, (rows, ceil_div(width, BLOCK)), as_bits(weight.data), weight.scale, out, width, row_scales, BLOCK)
 
 

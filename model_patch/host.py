@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..kernels.backend import Refusal
+from .diagnosis_host import FIX
 
 Patcher = Any  # comfy.model_patcher.ModelPatcher
 Options = dict[str, Any]  # transformer_options
@@ -42,7 +43,7 @@ def version_refusal() -> Refusal | None:
 def missing_from(module: ModuleType, *symbols: str) -> Refusal | None:
     for symbol in symbols:
         if not hasattr(module, symbol):
-            return Refusal(f"this ComfyUI has no {module.__name__}.{symbol}", "Update both ComfyUI and Qwen Fast.")
+            return Refusal(f"this ComfyUI has no {module.__name__}.{symbol}", FIX)
     return None
 
 

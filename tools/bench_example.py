@@ -12,13 +12,11 @@ from . import examples
 from .arguments import picture_side, positive, several_of
 from .client import PromptError, Result
 from .examples import Json
-from .host import start_host
-from .recipe import FULL_BLOCKS
+from .host import SHARED_MEMORY, shared_memory_holds, start_host
+from .recipe import FULL_BLOCKS, LORA_RANK
 from .server import Server
 
-SHARED_MEMORY = Path("/dev/shm")
 FULL_SIZE_BYTES = 32 * 10**9
-LORA_RANK = 64
 EXAMPLE, STOCK = "example", "stock"
 
 
@@ -64,8 +62,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _scratch(options: argparse.Namespace) -> Path | None:
-    roomy = SHARED_MEMORY.is_dir() and shutil.disk_usage(SHARED_MEMORY).free > FULL_SIZE_BYTES
-    return options.scratch or (SHARED_MEMORY if roomy else None)
+    return options.scratch or (SHARED_MEMORY if shared_memory_holds(FULL_SIZE_BYTES) else None)
 
 
 def _write_files(server: Server, folder: Path, example: Json, options: argparse.Namespace) -> None:

@@ -22,6 +22,7 @@ from typing import Any
 from .checkout import ROOT
 
 FETCHED_HOST = ROOT / ".cache" / "ComfyUI"
+SHARED_MEMORY = Path("/dev/shm")
 GIB = 2**30
 
 # Child processes get this one, so that they do not inherit the allocator that `start_host` chose for this process.
@@ -64,6 +65,10 @@ def has_nvidia_gpu() -> bool:
         return "GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
     except OSError:
         return Path("/dev/nvidiactl").exists()
+
+
+def shared_memory_holds(size: int) -> bool:
+    return SHARED_MEMORY.is_dir() and shutil.disk_usage(SHARED_MEMORY).free >= size
 
 
 def device_flags() -> list[str]:

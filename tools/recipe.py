@@ -10,6 +10,7 @@ FULL_HEADS = 24
 HEAD_WIDTH = 128
 CONTEXT_DIM = 3584
 PATCH_CHANNELS = 64
+LORA_RANK = 64  # in the benchmarks
 
 IMAGE_QKV = ("attn.to_q", "attn.to_k", "attn.to_v")
 TEXT_QKV = ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj")

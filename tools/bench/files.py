@@ -1,6 +1,5 @@
 """The benchmark's seeded files. Only one model file exists at a time."""
 
-import shutil
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,13 +7,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..host import ToolError
-from ..recipe import FORMATS, Recipe
+from ..host import SHARED_MEMORY, ToolError, shared_memory_holds
+from ..recipe import FORMATS, LORA_RANK, Recipe
 from ..seeded import write_lora_file, write_model_file
 from ..seeded.formats import size_bound
-
-SHARED_MEMORY = Path("/dev/shm")
-LORA_RANK = 64
 
 
 class Files:
@@ -58,6 +54,4 @@ class Files:
 
 def _fits_in_memory(size: int) -> bool:
     """There has to be room for ComfyUI's pinned copy as well."""
-    if not SHARED_MEMORY.is_dir() or shutil.disk_usage(SHARED_MEMORY).free < size:
-        return False
-    return bool(psutil.virtual_memory().total > 2.5 * size)
+    return shared_memory_holds(size) and bool(psutil.virtual_memory().total > 2.5 * size)

@@ -13,17 +13,16 @@ import nodes
 import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from ...model_patch.attach import with_settings
+from ...model_patch.attention import CUDNN_FIRST
 from ...model_patch.settings import Settings
 from ...model_patch.status import last_status
 from . import seeded, twin
 from .recipe import Recipe21
 
 WARM_STEPS = 4  # the prefix, the first-use check, compiling and capture all fall within these
-# A process without ComfyUI gives diffusers cuDNN's attention, which is the fastest; in this one it must be asked for.
-BACK_ENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 Result = dict[str, Any]
 
 
@@ -141,5 +140,9 @@ def _compile_blocks(blocks: Any) -> None:
 
 @contextmanager
 def _diffusers_settings(compiled: bool) -> Iterator[None]:
-    with torch.compiler.set_stance("default" if compiled else "force_eager"), sdpa_kernel(BACK_ENDS, set_priority=True):
+    """Without ComfyUI diffusers gets cuDNN's attention, which is the fastest; in this process it must be asked for."""
+    with (
+        torch.compiler.set_stance("default" if compiled else "force_eager"),
+        sdpa_kernel(CUDNN_FIRST, set_priority=True),
+    ):
         yield
