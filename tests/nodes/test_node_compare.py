@@ -2,14 +2,18 @@
 
 import json
 import math
+from functools import partial
 
 import comfy.model_management
 import comfy.sd
 import comfy.utils
+import ksampler_inputs
 import nodes
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
+from ksampler_inputs import random
+from sampling import CONTEXT
 
 from qwen_fast.model_patch import compare_sheet
 from qwen_fast.model_patch.compare_report import pixel_error
@@ -18,11 +22,7 @@ from qwen_fast.nodes.compare import QwenSpeedCompare
 from qwen_fast.nodes.speed_mode import QwenSpeedMode
 from qwen_fast.tools.seeded import seeded_model, write_vae_file
 
-CONTEXT = 64
-
-
-def random(seed, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+inputs = partial(ksampler_inputs.inputs, steps=2, cfg=1.0, latent_image={"samples": random(3, 1, 16, 1, 4, 6)})
 
 
 @pytest.fixture(scope="module")
@@ -34,20 +34,6 @@ def vae(tmp_path_factory):
 @pytest.fixture
 def model():
     return seeded_model(1, heads=2, context_dim=CONTEXT)
-
-
-def inputs(**changes):
-    return {
-        "seed": 7,
-        "steps": 2,
-        "cfg": 1.0,
-        "sampler_name": "euler",
-        "scheduler": "simple",
-        "positive": [[random(1, 1, 9, CONTEXT), {}]],
-        "negative": [[random(2, 1, 6, CONTEXT), {}]],
-        "latent_image": {"samples": random(3, 1, 16, 1, 4, 6)},
-        "denoise": 1.0,
-    } | changes
 
 
 @torch.inference_mode()

@@ -7,6 +7,8 @@ import comfy.utils
 import nodes
 import pytest
 import torch
+from ksampler_inputs import inputs, random
+from sampling import CONTEXT
 
 from qwen_fast.nodes.kernel_status import QwenKernelStatus
 from qwen_fast.nodes.sampler import QwenFastSampler
@@ -14,30 +16,11 @@ from qwen_fast.nodes.speed_mode import QwenSpeedMode
 from qwen_fast.tools.seeded import seeded_model
 
 BLOCKS = 2
-CONTEXT = 64
-
-
-def random(seed, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 @pytest.fixture
 def model():
     return seeded_model(BLOCKS, heads=2, context_dim=CONTEXT)
-
-
-def inputs(**changes):
-    return {
-        "seed": 7,
-        "steps": 3,
-        "cfg": 2.5,
-        "sampler_name": "euler",
-        "scheduler": "simple",
-        "positive": [[random(1, 1, 9, CONTEXT), {}]],
-        "negative": [[random(2, 1, 6, CONTEXT), {}]],
-        "latent_image": {"samples": random(3, 1, 16, 1, 8, 6)},
-        "denoise": 1.0,
-    } | changes
 
 
 def in_mode(model, mode, **switches):
@@ -90,9 +73,10 @@ def test_the_sampler_claims_no_run_when_the_model_was_not_called(model):
 
 def test_the_sampler_reports_progress(model, monkeypatch):
     progress = []
+    monkeypatch.setattr(comfy.utils, "PROGRESS_THROTTLE_MIN_INTERVAL", 0)
     monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda done, total, *_, **__: progress.append((done, total)))
     sample(model)
-    assert progress[-1] == (3, 3)
+    assert progress == [(1, 3), (2, 3), (3, 3)]
 
 
 def test_the_sampler_can_be_cancelled(model):
