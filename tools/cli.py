@@ -5,10 +5,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from . import bench_example, demo, doctor, install, soak
+from . import demo, doctor, install
 from .bench import command as bench
+from .bench21 import command as bench21
+from .bench_example import command as bench_example
 from .host import ToolError
-from .qwen_image21 import bench as bench21
+from .soak import command as soak
 
 COMMANDS = {
     "demo": demo,

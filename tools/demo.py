@@ -9,7 +9,7 @@ from .arguments import picture_side, positive
 from .checkout import ROOT
 from .host import ToolError, device_flags, start_host
 from .server import Server
-from .workflow import Workflow
+from .server.workflow import Workflow
 
 DEFAULT_PROMPT = "A red fox reading a newspaper on a park bench, morning light"
 # For each folder of a ComfyUI models directory: what the file's name has in it, and what it must not have.

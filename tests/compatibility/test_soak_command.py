@@ -1,8 +1,9 @@
 import pytest
 
-from qwen_fast.tools import cli, soak
-from qwen_fast.tools.client import Result
-from qwen_fast.tools.soak_plan import LORAS, MODES, UPSETS, plan_laps, plan_upsets
+from qwen_fast.tools import cli
+from qwen_fast.tools.server.client import Result
+from qwen_fast.tools.soak import command as soak
+from qwen_fast.tools.soak.plan import LORAS, MODES, UPSETS, plan_laps, plan_upsets
 
 
 def test_a_small_soak_passes(model_file, capsys):

@@ -9,8 +9,9 @@ import comfy.utils
 import torch
 from PIL import Image
 
-from qwen_fast.tools import cli, examples
+from qwen_fast.tools import cli
 from qwen_fast.tools.seeded.text_encoder import encoder_layout
+from qwen_fast.tools.server import examples
 
 
 def test_the_example_is_timed_beside_stock(tmp_path, capsys):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from qwen_fast.tools import examples
 from qwen_fast.tools.checkout import ROOT
+from qwen_fast.tools.server import examples
 
 NAMES = sorted(file.stem for file in (ROOT / "example_workflows").glob("*.json"))
 TITLE_HEIGHT = 30

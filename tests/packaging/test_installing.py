@@ -13,11 +13,11 @@ import pytest
 import tomllib
 
 import qwen_fast
-from qwen_fast.tools import cli, examples, install
+from qwen_fast.tools import cli, install
 from qwen_fast.tools.checkout import ROOT, python_command
-from qwen_fast.tools.client import PromptError
-from qwen_fast.tools.server import Server
-from qwen_fast.tools.workflow import Workflow
+from qwen_fast.tools.server import Server, examples
+from qwen_fast.tools.server.client import PromptError
+from qwen_fast.tools.server.workflow import Workflow
 
 HEAVY = ("torch", "numpy", "PIL", "psutil", "comfy")
 

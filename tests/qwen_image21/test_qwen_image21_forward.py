@@ -15,9 +15,9 @@ from qwen_fast.kernels import backend
 from qwen_fast.model_patch import prefix_cache
 from qwen_fast.model_patch.engine import find_engine
 from qwen_fast.model_patch.status import last_status
-from qwen_fast.tools.qwen_image21.lora import with_seeded_lora21
-from qwen_fast.tools.qwen_image21.seeded import seeded_conditioning21, seeded_latent21, seeded_model21
-from qwen_fast.tools.qwen_image21.twin import diffusers_twin, run_diffusers
+from qwen_fast.tools.seeded.qwen_image21.lora import with_seeded_lora21
+from qwen_fast.tools.seeded.qwen_image21.seeded import seeded_conditioning21, seeded_latent21, seeded_model21
+from qwen_fast.tools.seeded.qwen_image21.twin import diffusers_twin, run_diffusers
 
 PROMPTS = {
     "text": {},

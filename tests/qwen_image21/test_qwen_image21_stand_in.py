@@ -6,10 +6,16 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from qwen_fast.tools.qwen_image21 import bench, sequence
-from qwen_fast.tools.qwen_image21.lora import with_seeded_lora21
-from qwen_fast.tools.qwen_image21.seeded import model_arguments, seeded_conditioning21, seeded_latent21, seeded_model21
-from qwen_fast.tools.qwen_image21.twin import diffusers_twin, run_diffusers
+from qwen_fast.tools.bench21 import command as bench
+from qwen_fast.tools.seeded.qwen_image21 import sequence
+from qwen_fast.tools.seeded.qwen_image21.lora import with_seeded_lora21
+from qwen_fast.tools.seeded.qwen_image21.seeded import (
+    model_arguments,
+    seeded_conditioning21,
+    seeded_latent21,
+    seeded_model21,
+)
+from qwen_fast.tools.seeded.qwen_image21.twin import diffusers_twin, run_diffusers
 
 PROMPTS = {
     "text": {},

@@ -6,9 +6,9 @@ import uuid
 import pytest
 import torch
 
-from qwen_fast.tools.client import PromptError
 from qwen_fast.tools.seeded import write_lora_file
-from qwen_fast.tools.workflow import Workflow
+from qwen_fast.tools.server.client import PromptError
+from qwen_fast.tools.server.workflow import Workflow
 
 FEATURES = ("text_qkv", "norm_modulate", "qk_norm_rope", "residual_gate", "cuda_graph")
 STEPS = 3

@@ -9,7 +9,7 @@ from qwen_fast.tools.bench import JOBS, Bench, Job, Row, card
 from qwen_fast.tools.bench.plan import NEGATIVE_TOKENS, new_lengths
 from qwen_fast.tools.bench.report import Report
 from qwen_fast.tools.host import GIB, ToolError
-from qwen_fast.tools.profiling import covered
+from qwen_fast.tools.server.profiling import covered
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from qwen_fast.tools import examples
 from qwen_fast.tools.seeded import write_lora_file, write_vae_file
+from qwen_fast.tools.server import examples
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 from PIL import Image
 
-from qwen_fast.tools import examples
 from qwen_fast.tools.checkout import ROOT
-from qwen_fast.tools.client import PromptError
+from qwen_fast.tools.server import examples
+from qwen_fast.tools.server.client import PromptError
 
 
 @pytest.fixture

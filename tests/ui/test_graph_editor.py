@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from qwen_fast.tools import examples
 from qwen_fast.tools.checkout import ROOT
+from qwen_fast.tools.server import examples
 
 EXAMPLES = sorted(file.stem for file in (ROOT / "example_workflows").glob("*.json"))
 CONTRAST = """element => {

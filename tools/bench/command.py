@@ -6,9 +6,9 @@ import shlex
 from pathlib import Path
 
 from ..arguments import picture_side, positive, several_of, several_positive
-from ..client import DEFAULT_TIMEOUT
 from ..host import ToolError
 from ..recipe import FORMATS, FULL_BLOCKS
+from ..server.client import DEFAULT_TIMEOUT
 from .kernels import measure_kernels
 from .plan import COLUMNS, FLOOR, JOBS, Row
 from .runner import Bench

@@ -25,5 +25,5 @@ def measure_kernels(flags: Sequence[str] = ()) -> list[Record]:
 
 if __name__ == "__main__":
     start_host(sys.argv[2:])
-    records = importlib.import_module("qwen_fast.tools.kernel_bench").report()
+    records = importlib.import_module("qwen_fast.tools.bench.kernel_cases").report()
     Path(sys.argv[1]).write_text(json.dumps(records, default=str), encoding="utf-8")

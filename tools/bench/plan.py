@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..workflow import Link, Workflow
+from ..server.workflow import Link, Workflow
 
 NEGATIVE_TOKENS = 6
 SHORTEST_PROMPT = 17

@@ -32,7 +32,7 @@ def size_bound(recipe: Recipe) -> int:
     """A little more than the bytes that the recipe's tensors take."""
 
     def size(layer: Layer) -> int:
-        narrow = recipe.format == "fp8" or _has_scales(recipe, layer)
+        narrow = recipe.format == "fp8" or has_scales(recipe, layer)
         return layer.outputs * (layer.inputs * (1 if narrow else 2) + 16)
 
     return sum(map(size, recipe.layers())) + 2**20
@@ -44,21 +44,19 @@ def _stored_tensors(recipe: Recipe, device: str) -> Iterator[tuple[str, torch.Te
         yield name, tensor.to(plain)
     for layer in recipe.layers():
         weight, bias = linear_weights(recipe, layer, device)
-        stored = (
-            _quantise(recipe, layer, weight.float()) if _has_scales(recipe, layer) else {"weight": weight.to(plain)}
-        )
+        stored = quantise(recipe, layer, weight.float()) if has_scales(recipe, layer) else {"weight": weight.to(plain)}
         for suffix, tensor in {**stored, "bias": bias.to(plain)}.items():
             yield f"{layer.name}.{suffix}", tensor
 
 
-def _has_scales(recipe: Recipe, layer: Layer) -> bool:
+def has_scales(recipe: Recipe, layer: Layer) -> bool:
     if recipe.format in ("bf16", "fp8") or layer.block is None:
         return False
     left_out_of_mixed = layer.kind == "txt_mlp.net.2" or (layer.block == 0 and layer.kind in MODULATION)
     return not (recipe.format == "fp8_mixed" and left_out_of_mixed)
 
 
-def _quantise(recipe: Recipe, layer: Layer, weight: torch.Tensor) -> Tensors:
+def quantise(recipe: Recipe, layer: Layer, weight: torch.Tensor) -> Tensors:
     if recipe.format == "int8_convrot":
         return _int8_convrot(weight)
     scale = weight.abs().amax() / FP8_MAX

@@ -38,7 +38,7 @@ def seeded_lora(
     for layer in Recipe(blocks, heads).layers():
         if layer.kind in targets:
             prefix = _prefix(style, layer)
-            for suffix, (shape, spread) in _factors(style, layer, rank, size).items():
+            for suffix, (shape, spread) in factors(style, layer, rank, size).items():
                 lora[f"{prefix}.{suffix}"] = (spread * normal(f"{prefix}.{suffix}", shape, seed, device)).bfloat16()
             if style != "peft" or alpha is not None:
                 lora[f"{prefix}.alpha"] = torch.tensor(float(rank if alpha is None else alpha))
@@ -56,7 +56,7 @@ def _prefix(style: str, layer: Layer) -> str:
     return {"kohya": f"lora_unet_{flat}", "peft": f"transformer.{layer.name}", "lokr": f"lycoris_{flat}"}[style]
 
 
-def _factors(style: str, layer: Layer, rank: int, size: float) -> dict[str, tuple[tuple[int, int], float]]:
+def factors(style: str, layer: Layer, rank: int, size: float) -> dict[str, tuple[tuple[int, int], float]]:
     """Shape and standard deviation of each factor."""
     down, up = layer.inputs**-0.5, size * rank**-0.5
     if style == "lokr":

@@ -8,13 +8,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from . import examples
-from .arguments import picture_side, positive, several_of
-from .client import PromptError, Result
-from .examples import Json
-from .host import SHARED_MEMORY, shared_memory_holds, start_host
-from .recipe import FULL_BLOCKS, LORA_RANK
-from .server import Server
+from ..arguments import picture_side, positive, several_of
+from ..host import SHARED_MEMORY, shared_memory_holds, start_host
+from ..recipe import FULL_BLOCKS, LORA_RANK
+from ..server import Server, examples
+from ..server.client import PromptError, Result
+from ..server.examples import Json
 
 FULL_SIZE_BYTES = 32 * 10**9
 EXAMPLE, STOCK = "example", "stock"
@@ -70,8 +69,8 @@ def _write_files(server: Server, folder: Path, example: Json, options: argparse.
     start_host(["--cpu"])
     import torch
 
-    from .seeded import write_lora_file, write_model_file, write_vae_file
-    from .seeded.text_encoder import write_text_encoder_file
+    from ..seeded import write_lora_file, write_model_file, write_vae_file
+    from ..seeded.text_encoder import write_text_encoder_file
 
     def path(class_type: str, name: str) -> Path:
         return folder / str(examples.inputs_of(example, class_type)[name])

@@ -6,10 +6,10 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
-from ..recipe import HEAD_WIDTH, Layer
-from ..seeded.formats import FP8, _has_scales, _quantise
-from ..seeded.weights import linear_weights, normal
-from .recipe import GATE_UP, Recipe21, halves
+from ...recipe import HEAD_WIDTH, Layer
+from ...recipe21 import GATE_UP, Recipe21, halves
+from ..formats import FP8, has_scales, quantise
+from ..weights import linear_weights, normal
 
 
 def drawing_device() -> str:
@@ -30,7 +30,7 @@ def stored_weights(recipe: Recipe21, dtype: torch.dtype = torch.bfloat16) -> dic
     stored = {name: weight.to(plain).cpu() for name, weight in _norm_weights(recipe)}
     for layer in recipe.layers():
         weight = _linear_weight(recipe, layer)
-        parts = _quantise(recipe, layer, weight.float()) if _has_scales(recipe, layer) else {"weight": weight.to(plain)}
+        parts = quantise(recipe, layer, weight.float()) if has_scales(recipe, layer) else {"weight": weight.to(plain)}
         stored |= {f"{layer.name}.{suffix}": _on_cpu(tensor) for suffix, tensor in parts.items()}
     return stored
 

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..kernels.attention import attention
-from ..kernels.backend import card, device_refusal
-from ..kernels.formats import Format, Quantized, Weight
-from ..kernels.gemm_8bit import gemm_8bit
-from ..kernels.norm_modulate import norm_modulate
-from ..kernels.operation import Operation
-from ..kernels.qk_norm_rope import HeadNorms, Rope, qk_norm_rope
-from ..kernels.quantize import quantize
-from ..kernels.residual_gate import Gated, residual_gate
-from ..kernels.swiglu import swiglu
-from ..kernels.text_linear import text_linear, text_qkv
-from ..kernels.upcast import upcast
+from ...kernels.attention import attention
+from ...kernels.backend import card, device_refusal
+from ...kernels.formats import Format, Quantized, Weight
+from ...kernels.gemm_8bit import gemm_8bit
+from ...kernels.norm_modulate import norm_modulate
+from ...kernels.operation import Operation
+from ...kernels.qk_norm_rope import HeadNorms, Rope, qk_norm_rope
+from ...kernels.quantize import quantize
+from ...kernels.residual_gate import Gated, residual_gate
+from ...kernels.swiglu import swiglu
+from ...kernels.text_linear import text_linear, text_qkv
+from ...kernels.upcast import upcast
 
 ROWS, TEXT_ROWS, WIDTH, HIDDEN, HEADS = 4096, 64, 3072, 12288, 24
 OPERAND_SETS = 4  # taken in turn, so that the L2 cache does not serve them

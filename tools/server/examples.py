@@ -5,7 +5,7 @@ import json
 import zlib
 from typing import Any
 
-from .checkout import ROOT
+from ..checkout import ROOT
 
 Json = dict[str, Any]
 LIGHTNING = "qwen_fast_lightning_4_steps"

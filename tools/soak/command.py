@@ -9,13 +9,13 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from .arguments import picture_side, positive
-from .client import Client, Result
-from .host import ToolError
-from .recipe import TEXT_QKV
-from .server import Server
-from .soak_plan import STOCKS_BITS, Job, plan_laps, plan_upsets
-from .workflow import Workflow
+from ..arguments import picture_side, positive
+from ..host import ToolError
+from ..recipe import TEXT_QKV
+from ..server import Server
+from ..server.client import Client, Result
+from ..server.workflow import Workflow
+from .plan import STOCKS_BITS, Job, plan_laps, plan_upsets
 
 MB = 10**6
 MOST_GROWTH = 100 * MB  # from the first lap's peak to the second's
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
         tempfile.TemporaryDirectory(prefix="qwen-fast-soak-") as name,
         Server(options.flags, log=options.log) as server,
     ):
-        from .seeded import write_lora_file, write_model_file  # this loads torch, which other commands must not
+        from ..seeded import write_lora_file, write_model_file  # this loads torch, which other commands must not
 
         folder = Path(name)
         print("Writing seeded files while the server starts.", flush=True)

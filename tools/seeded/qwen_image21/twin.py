@@ -8,9 +8,9 @@ import comfy.lora
 import torch
 from torch import Tensor
 
+from ...recipe21 import GATE_UP, HALVES, ROPE_AXES, ROPE_THETA, TIME_FEATURES, Recipe21
 from . import sequence
 from .model import rounded_timesteps
-from .recipe import GATE_UP, HALVES, ROPE_AXES, ROPE_THETA, TIME_FEATURES, Recipe21
 from .weights import source_weights
 
 TOKENS_PER_SLOT = 4  # diffusers marks every four tokens of an image with one row of the text

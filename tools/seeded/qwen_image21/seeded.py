@@ -8,10 +8,10 @@ import comfy.model_detection
 import comfy.sd
 import torch
 
-from ..seeded.formats import FP8
-from ..seeded.weights import normal
+from ...recipe21 import CHANNELS, PIXELS_PER_TOKEN, Recipe21
+from ..formats import FP8
+from ..weights import normal
 from .family import Config
-from .recipe import CHANNELS, PIXELS_PER_TOKEN, Recipe21
 from .weights import stored_weights
 
 NARROW_CONTEXT = 64

@@ -10,9 +10,9 @@ import folder_paths
 import torch
 from comfy_api.latest import ComfyExtension, io
 
-from . import soak_faults
+from ..seeded import seeded_conditioning
+from . import faults
 from .profiling import KernelProfiler, PythonProfiler
-from .seeded import seeded_conditioning
 
 CATEGORY = "Qwen Fast helpers"
 LARGEST_SEED = 2**63 - 1
@@ -130,7 +130,7 @@ class ArmFault(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def define_schema(cls) -> Any:
-        inputs = [io.Latent.Input("latent"), io.Combo.Input("fault", options=list(soak_faults.FAULTS))]
+        inputs = [io.Latent.Input("latent"), io.Combo.Input("fault", options=list(faults.FAULTS))]
         return io.Schema(node_id="ArmFault", category=CATEGORY, inputs=inputs, outputs=[io.Latent.Output()])
 
     @classmethod
@@ -139,7 +139,7 @@ class ArmFault(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, latent: dict[str, Any], fault: str) -> Any:
-        soak_faults.arm(fault)
+        faults.arm(fault)
         return io.NodeOutput(latent)
 
 

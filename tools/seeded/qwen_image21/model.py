@@ -17,9 +17,9 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrapper
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..recipe import HEAD_WIDTH
+from ...recipe import HEAD_WIDTH
+from ...recipe21 import CHANNELS, MLP_RATIO, ROPE_AXES, ROPE_THETA, TIME_FEATURES
 from . import sequence
-from .recipe import CHANNELS, MLP_RATIO, ROPE_AXES, ROPE_THETA, TIME_FEATURES
 
 EPS = 1e-6
 FP16_MAX = torch.finfo(torch.float16).max

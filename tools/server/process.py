@@ -10,14 +10,14 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .checkout import ROOT
+from ..checkout import ROOT
+from ..host import LAUNCH_ENVIRONMENT, comfyui_path, device_flags
 from .client import Client, ServerError
-from .host import LAUNCH_ENVIRONMENT, comfyui_path, device_flags
 
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT = 300
 # A second custom node whose modules are those of tools/, so that the pack itself never imports the helpers.
-HELPER_PACKAGE = f"__path__ = [{str(ROOT / 'tools')!r}]\nfrom .helper_nodes import comfy_entrypoint\n"
+HELPER_PACKAGE = f"__path__ = [{str(ROOT / 'tools')!r}]\nfrom .server.helper_nodes import comfy_entrypoint\n"
 
 
 class Server:

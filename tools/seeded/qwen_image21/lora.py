@@ -5,10 +5,10 @@ from typing import Any
 
 import comfy.lora
 
-from ..recipe import Layer
-from ..seeded.lora import _factors
-from ..seeded.weights import normal
-from .recipe import ATTENTION, GATE_UP, MLP, Recipe21, halves
+from ...recipe import Layer
+from ...recipe21 import ATTENTION, GATE_UP, MLP, Recipe21, halves
+from ..lora import factors
+from ..weights import normal
 
 PatchKey = str | tuple[str, tuple[int, int, int]]  # a weight, or a weight and (dimension, start, length)
 
@@ -33,7 +33,7 @@ def with_seeded_lora21(
     chosen = {layer: key for layer, key in known.items() if layer.kind in targets}
     tensors = {}
     for layer in chosen:
-        for suffix, (shape, spread) in _factors("peft", layer, rank, size).items():
+        for suffix, (shape, spread) in factors("peft", layer, rank, size).items():
             name = f"{layer.name}.{suffix}"
             tensors[name] = (spread * normal(name, shape, seed)).bfloat16()
     clone = patcher.clone()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..recipe import Layer, Recipe
+from .recipe import Layer, Recipe
 
 FORMATS = ("bf16", "fp8", "fp8_scaled", "int8_convrot")
 

@@ -8,8 +8,8 @@ import comfy.model_base
 import comfy.supported_models_base
 import torch
 
+from ...recipe21 import CHANNELS, PIXELS_PER_TOKEN, Recipe21
 from .model import QwenImage21Transformer2DModel
-from .recipe import CHANNELS, PIXELS_PER_TOKEN, Recipe21
 
 
 class Latents(comfy.latent_formats.LatentFormat):  # type: ignore[misc]

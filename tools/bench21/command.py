@@ -12,7 +12,7 @@ from typing import Any
 from ..arguments import picture_side, positive, several_of
 from ..host import ToolError, describe_host, start_host
 from ..recipe import HEAD_WIDTH
-from .recipe import FORMATS, FULL_BLOCKS, FULL_HEADS, Recipe21
+from ..recipe21 import FORMATS, FULL_BLOCKS, FULL_HEADS, Recipe21
 
 JOBS = {"text": 0, "edit": 1}  # the number of references
 DIFFUSERS = ("eager", "compiled")

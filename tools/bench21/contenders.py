@@ -19,8 +19,8 @@ from ...model_patch.attach import with_settings
 from ...model_patch.attention import CUDNN_FIRST
 from ...model_patch.settings import Settings
 from ...model_patch.status import last_status
-from . import seeded, twin
-from .recipe import Recipe21
+from ..recipe21 import Recipe21
+from ..seeded.qwen_image21 import seeded, twin
 
 WARM_STEPS = 4  # the prefix, the first-use check, compiling and capture all fall within these
 Result = dict[str, Any]

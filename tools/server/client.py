@@ -14,7 +14,7 @@ from typing import Any
 
 import aiohttp
 
-from .host import ToolError
+from ..host import ToolError
 
 Json = dict[str, Any]
 DEFAULT_TIMEOUT = 600.0

@@ -1,0 +1,1 @@
+"""`qwen-fast bench-example`: the example workflows, from prompt text to picture."""

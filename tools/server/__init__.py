@@ -1,0 +1,5 @@
+"""A private ComfyUI server for the commands and the tests: its process, a client, workflows and helper nodes."""
+
+from .process import Server
+
+__all__ = ["Server"]

@@ -1,0 +1,1 @@
+"""`qwen-fast soak`: many varied prompts through one server."""
