@@ -8,15 +8,12 @@ import os
 import runpy
 import shlex
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 TESTS = Path(__file__).resolve().parent
 runpy.run_path(str(TESTS.parent / "tools" / "checkout.py"))["register"]()
-if str(TESTS) not in sys.path:
-    sys.path.append(str(TESTS))
 
 from qwen_fast.tools.host import describe_host, has_nvidia_gpu, start_host  # noqa: E402
 
@@ -74,3 +71,18 @@ def server(request):
 @pytest.fixture(scope="session")
 def client(server):
     return server.client
+
+
+@pytest.fixture(scope="session")
+def example_files(server, model_file, tmp_path_factory):
+    """Small seeded files under the names that the Lightning example asks for. It still lacks a text encoder."""
+    from qwen_fast.tools.seeded import write_lora_file, write_vae_file
+    from qwen_fast.tools.server import examples
+
+    folder, example = tmp_path_factory.mktemp("example"), examples.load(examples.LIGHTNING)
+    model = folder / examples.inputs_of(example, "QwenFastLoader")["unet_name"]
+    model.symlink_to(model_file)
+    server.add_model("diffusion_models", model)
+    lora = folder / examples.inputs_of(example, "LoraLoaderModelOnly")["lora_name"]
+    server.add_model("loras", write_lora_file(lora, blocks=1, targets=["attn.to_q"]))
+    server.add_model("vae", write_vae_file(folder / examples.inputs_of(example, "VAELoader")["vae_name"], width=16))

@@ -1,3 +1,4 @@
+import comfy.model_management
 import pytest
 import torch
 
@@ -6,3 +7,4 @@ import torch
 def _as_the_server_runs_nodes():
     with torch.inference_mode():
         yield
+    comfy.model_management.interrupt_current_processing(False)

@@ -28,12 +28,6 @@ EDIT = PROMPTS["two references"]
 BLOCKS = 3
 
 
-@pytest.fixture(autouse=True)
-def _inference():
-    with torch.inference_mode():
-        yield
-
-
 @pytest.fixture(params=["native", "unavailable"] if ON_GPU else ["unavailable"])
 def ran(request, monkeypatch):
     """Takes Triton away or leaves it, and returns the matching assertion on a model's last run."""

@@ -6,22 +6,7 @@ import shutil
 
 import pytest
 
-from qwen_fast.tools.seeded import write_lora_file, write_vae_file
-from qwen_fast.tools.server import examples
-
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-@pytest.fixture(scope="session")
-def example_files(server, model_file, tmp_path_factory):
-    """Small seeded files under the names that the Lightning example asks for. It still lacks a text encoder."""
-    folder, example = tmp_path_factory.mktemp("example"), examples.load(examples.LIGHTNING)
-    model = folder / examples.inputs_of(example, "QwenFastLoader")["unet_name"]
-    model.symlink_to(model_file)
-    server.add_model("diffusion_models", model)
-    lora = folder / examples.inputs_of(example, "LoraLoaderModelOnly")["lora_name"]
-    server.add_model("loras", write_lora_file(lora, blocks=1, targets=["attn.to_q"]))
-    server.add_model("vae", write_vae_file(folder / examples.inputs_of(example, "VAELoader")["vae_name"], width=16))
 
 
 @pytest.fixture(scope="session")

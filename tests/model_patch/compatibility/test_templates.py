@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(PACKAGE is None, reason="needs the package comfy
 TEMPLATES = templates()
 # Templates with the same chain share one test, under the last one's name.
 CHAINS = {repr(c): pytest.param(c, id=f"{name}-{i}") for name, cs in TEMPLATES.items() for i, c in enumerate(cs)}
-PAGE = Path(__file__).parents[2] / "docs" / "compatibility.md"
+PAGE = Path(__file__).parents[3] / "docs" / "compatibility.md"
 SIDE = 32
 STEPS = 3
 CONTROL_NETS = {"Fun": fun, "InstantX": instantx, "InstantX inpainting": lambda: instantx(inpainting=True)}
