@@ -23,7 +23,8 @@ def comfy_entrypoint() -> "QwenFastExtension":
 def __getattr__(name: str) -> Any:
     """The V1 tables exist only for a ComfyUI that needs them, since they make it ignore `comfy_entrypoint`."""
     if name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS") and "folder_paths" in sys.modules:
-        from .nodes import api, registry
+        from .nodes import registry
+        from .nodes.compat import api
 
         if not api.HAS_V3:
             return registry.v1_tables()[name]

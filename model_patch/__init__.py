@@ -1,1 +1,1 @@
-"""Everything that knows ComfyUI's internals."""
+"""Everything between the nodes and the kernels. docs/architecture.md follows a prompt through these folders."""

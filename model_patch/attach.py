@@ -6,9 +6,9 @@ from weakref import WeakKeyDictionary
 import comfy.model_base
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-from . import host
-from .engine import find_engine
+from .host import version as host
 from .run import Run
+from .runtime.state import find_engine
 from .settings import KEY, Settings
 
 PATCHES = ("patches_uuid", "object_patches", "weight_wrapper_patches", "hook_patches", "injections", "model_options")

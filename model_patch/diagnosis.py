@@ -13,7 +13,8 @@ import torch
 from .. import __version__
 from ..kernels import backend
 from ..kernels.backend import Refusal
-from . import diagnosis_host, features
+from . import support as diagnosis_host
+from .report import features
 
 Diagnosis = dict[str, Any]
 SCHEMA = 1
@@ -30,7 +31,7 @@ def diagnose(probe: bool) -> Diagnosis:
     kernels = host or backend.device_refusal(device)
     probed = probe and kernels is None
     if probed:
-        from . import probes
+        from ..kernels import probes
 
         kernels = probes.native_refusal(device, torch.bfloat16)
     refusals = dict.fromkeys(features.TRITON, kernels) | {"cuda_graph": host or backend.vendor_refusal(device)}
@@ -64,7 +65,7 @@ def as_text(found: Diagnosis) -> str:
 def _host_refusal() -> Refusal | None:
     if reason := diagnosis_host.import_failure():
         return Refusal(reason, diagnosis_host.FIX)
-    from . import host
+    from .host import version as host
 
     return host.version_refusal()
 

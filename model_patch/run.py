@@ -12,16 +12,19 @@ from torch import Tensor
 
 from ..kernels.backend import Refusal
 from ..kernels.dispatch import Dispatcher, Tally
-from . import features, finite, host, placement, status
-from .dual_stream import DualStream
-from .engine import engine_for
-from .overriding import overriding
-from .placement import Placement
-from .plan import Plan
-from .reloading import loading_once
-from .residency import kept_off_card
+from . import status
+from .host import version as host
+from .host.overrides import overriding
+from .host.reloading import loading_once
+from .host.residency import kept_off_card
+from .qwen_image.runner import DualStream
+from .qwen_image21.runner import SingleStream
+from .report import features
+from .runtime import finite, placement
+from .runtime.context import Plan
+from .runtime.placement import Placement
+from .runtime.state import engine_for
 from .settings import KEY, Settings
-from .single_stream import SingleStream
 
 LOG = logging.getLogger(__name__)
 RUNNERS: dict[str | None, Any] = {host.DUAL_STREAM: DualStream, host.SINGLE_STREAM: SingleStream}

@@ -7,9 +7,11 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from ..kernels import probes
 from ..kernels.backend import Refusal, vendor_refusal
 from ..kernels.dispatch import Tally
-from . import features, host, probes
+from .host import version as host
+from .report import features
 from .settings import KEY, Settings
 
 Status = dict[str, Any]

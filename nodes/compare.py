@@ -3,7 +3,7 @@
 from typing import Any
 
 from . import CATEGORY
-from .api import io
+from .compat.api import io
 from .sampler import sampler_inputs
 
 UI_KEY = "qwen_fast_compare"
@@ -41,11 +41,12 @@ class QwenSpeedCompare(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: io.Model.Type, vae: io.Vae.Type, **sampling: Any) -> io.NodeOutput:
-        from ..model_patch.diagnosis_host import FIX, import_failure
+        from ..model_patch.support import FIX, import_failure
 
         if reason := import_failure():
             raise RuntimeError(f"Only stock can run, so there is nothing to compare: {reason}. {FIX}")
-        from ..model_patch import compare, compare_report
+        from ..model_patch.compare import comparison as compare
+        from ..model_patch.compare import figures as compare_report
 
         modes = [mode for mode in _MODES if sampling.pop(f"try_{mode}", True)]
         sheets, report = compare.compare(model, vae, modes, sampling)

@@ -3,7 +3,7 @@
 import uuid
 
 from . import CATEGORY, report
-from .api import io
+from .compat.api import io
 
 
 class QwenKernelStatus(io.ComfyNode):  # type: ignore[misc]

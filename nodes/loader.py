@@ -5,7 +5,7 @@ import nodes
 
 from ..model_patch.settings import Settings
 from . import CATEGORY, modes
-from .api import io
+from .compat.api import io
 
 
 class QwenFastLoader(io.ComfyNode):  # type: ignore[misc]
@@ -37,7 +37,7 @@ class QwenFastLoader(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str) -> io.NodeOutput:
-        from ..model_patch.diagnosis_host import loader_failure
+        from ..model_patch.support import loader_failure
 
         if loader_failure():
             (model,) = nodes.UNETLoader().load_unet(unet_name, weight_dtype)

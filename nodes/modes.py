@@ -3,11 +3,11 @@
 from typing import Any
 
 from ..model_patch.settings import Settings
-from . import stock
+from .compat import stock
 
 
 def with_settings(model: Any, settings: Settings) -> Any:
-    from ..model_patch.diagnosis_host import FIX, import_failure
+    from ..model_patch.support import FIX, import_failure
 
     if reason := import_failure():
         return stock.with_settings(model, settings, reason, FIX)
@@ -17,7 +17,7 @@ def with_settings(model: Any, settings: Settings) -> Any:
 
 
 def for_sampling(model: Any) -> Any:
-    from ..model_patch.diagnosis_host import import_failure
+    from ..model_patch.support import import_failure
 
     if import_failure():
         return model

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from . import stock
+from .compat import stock
 
 Status = dict[str, Any]
 
@@ -19,7 +19,7 @@ _HEADINGS = {
 
 def current_status(model: Any, just_ran: bool) -> Status:
     """The last run of any clone of `model`, or a forecast if there was none, with `source` saying which."""
-    from ..model_patch.diagnosis_host import FIX, import_failure
+    from ..model_patch.support import FIX, import_failure
 
     if reason := import_failure():
         return {**stock.status(model, reason, FIX), "source": "this run" if just_ran else "forecast"}

@@ -6,7 +6,7 @@ import comfy.samplers
 import nodes
 
 from . import CATEGORY, modes, report
-from .api import io
+from .compat.api import io
 
 
 def sampler_inputs(model_tooltip: str) -> list[io.Input]:

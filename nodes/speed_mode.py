@@ -2,7 +2,7 @@
 
 from ..model_patch.settings import MODES, Settings
 from . import CATEGORY, modes
-from .api import io
+from .compat.api import io
 
 _SWITCHES = {
     "fuse_text_qkv": "Compute the text stream's Q, K and V in one launch.",

@@ -15,8 +15,8 @@ from comfy.patcher_extension import WrappersMP
 from ksampler_inputs import random
 from sampling import CONTEXT
 
-from qwen_fast.model_patch import compare_sheet
-from qwen_fast.model_patch.compare_report import pixel_error
+from qwen_fast.model_patch.compare import sheet as compare_sheet
+from qwen_fast.model_patch.compare.figures import pixel_error
 from qwen_fast.model_patch.settings import KEY
 from qwen_fast.nodes.compare import QwenSpeedCompare
 from qwen_fast.nodes.speed_mode import QwenSpeedMode

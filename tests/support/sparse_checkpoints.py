@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from qwen_fast.model_patch.loading_layout import WIDTH, expected_shapes
+from qwen_fast.model_patch.loading.layout import WIDTH, expected_shapes
 
 ATTENTION = "transformer_blocks.0.attn"
 TEXT_QKV = [f"{ATTENTION}.add_{name}_proj" for name in "qkv"]

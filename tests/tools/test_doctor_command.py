@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qwen_fast.model_patch import diagnosis, features
+from qwen_fast.model_patch import diagnosis
+from qwen_fast.model_patch.report import features
 from qwen_fast.tools import cli
 
 

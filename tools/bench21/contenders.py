@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.attention import sdpa_kernel
 
 from ...model_patch.attach import with_settings
-from ...model_patch.attention import CUDNN_FIRST
+from ...model_patch.runtime.attention import CUDNN_FIRST
 from ...model_patch.settings import Settings
 from ...model_patch.status import last_status
 from ..recipe21 import Recipe21

@@ -13,7 +13,7 @@ from offloading import DYNAMIC, room_for
 from sampling import NATIVE, assert_fast_path, moded, sample, states, text
 from stock_nodes import lora_file, with_lora
 
-from qwen_fast.model_patch.engine import find_engine
+from qwen_fast.model_patch.runtime.state import find_engine
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION
 

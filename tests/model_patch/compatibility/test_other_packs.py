@@ -12,8 +12,8 @@ from comparing import MODES, assert_differs, assert_matches, assert_stock_ran, f
 from sampling import NATIVE, assert_fast_path, moded, sample
 from stock_nodes import lora_file, node, with_lora
 
-from qwen_fast.model_patch import placement
 from qwen_fast.model_patch.attach import for_sampling
+from qwen_fast.model_patch.runtime import placement
 from qwen_fast.model_patch.status import last_status
 
 BLOCKS = 3

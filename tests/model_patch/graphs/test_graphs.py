@@ -4,9 +4,10 @@ import pytest
 import torch
 from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
-from qwen_fast.model_patch import dual_block, graphs
-from qwen_fast.model_patch.capture import Recorder
-from qwen_fast.model_patch.engine import find_engine
+from qwen_fast.model_patch.graphs import store as graphs
+from qwen_fast.model_patch.graphs.capture import Recorder
+from qwen_fast.model_patch.qwen_image import block as dual_block
+from qwen_fast.model_patch.runtime.state import find_engine
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import seeded_lora
 

@@ -8,11 +8,14 @@ from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.kernels.backend import Card
 from qwen_fast.kernels.formats import Format, rotate
-from qwen_fast.model_patch import eight_bit, placement, plan, precision
-from qwen_fast.model_patch.precision import Choice, Role
-from qwen_fast.model_patch.residency import was_loaded
+from qwen_fast.model_patch.host.layers import Storage
+from qwen_fast.model_patch.host.residency import was_loaded
+from qwen_fast.model_patch.linear import copies as eight_bit
+from qwen_fast.model_patch.linear import decision as precision
+from qwen_fast.model_patch.linear.decision import Choice, Role
+from qwen_fast.model_patch.runtime import context as plan
+from qwen_fast.model_patch.runtime import placement
 from qwen_fast.model_patch.status import last_status
-from qwen_fast.model_patch.weights import Storage
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION, TEXT_QKV, seeded_lora
 
 ADA, AMPERE = Card((8, 9), 128), Card((8, 6), 82)

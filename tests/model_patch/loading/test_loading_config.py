@@ -4,8 +4,8 @@ import pytest
 import torch
 from sparse_checkpoints import hole, qwen_weights, write_file, write_folder
 
-from qwen_fast.model_patch.loading import load_model, read_checkpoint
-from qwen_fast.model_patch.loading_files import CheckpointError
+from qwen_fast.model_patch.loading.files import CheckpointError
+from qwen_fast.model_patch.loading.model import load_model, read_checkpoint
 
 MARKER = "__index_timestep_zero__"
 LAYERED = {"time_text_embed.addition_t_embedding.weight": hole(2, 3072)}

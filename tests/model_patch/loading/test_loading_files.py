@@ -7,9 +7,9 @@ import pytest
 import torch
 from sparse_checkpoints import TEXT_QKV, index_of, qwen_weights, write_file, write_folder
 
-from qwen_fast.model_patch import loading_files
-from qwen_fast.model_patch.loading import load_model, read_checkpoint
-from qwen_fast.model_patch.loading_files import CheckpointError
+from qwen_fast.model_patch.loading import files as loading_files
+from qwen_fast.model_patch.loading.files import CheckpointError
+from qwen_fast.model_patch.loading.model import load_model, read_checkpoint
 
 SMALL = {f"layer{i}.weight": torch.full((4,), float(i)) for i in range(6)}
 

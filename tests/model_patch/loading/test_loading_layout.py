@@ -9,9 +9,9 @@ import torch
 from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
 from sparse_checkpoints import hole, qwen_weights, write_file, write_folder
 
-from qwen_fast.model_patch.loading import load_model, read_checkpoint
-from qwen_fast.model_patch.loading_files import CheckpointError
-from qwen_fast.model_patch.loading_layout import expected_shapes
+from qwen_fast.model_patch.loading.files import CheckpointError
+from qwen_fast.model_patch.loading.layout import expected_shapes
+from qwen_fast.model_patch.loading.model import load_model, read_checkpoint
 
 HOST_HAS_21 = importlib.util.find_spec("comfy.ldm.qwen_image21") is not None
 LAYER = "transformer_blocks.0.img_mlp.net.2"

@@ -23,10 +23,10 @@ from sparse_checkpoints import (
     write_file,
 )
 
-from qwen_fast.model_patch import loading_files
-from qwen_fast.model_patch.loading import read_checkpoint
-from qwen_fast.model_patch.loading_files import CheckpointError
-from qwen_fast.model_patch.loading_qkv import split_merged
+from qwen_fast.model_patch.loading import files as loading_files
+from qwen_fast.model_patch.loading.files import CheckpointError
+from qwen_fast.model_patch.loading.model import read_checkpoint
+from qwen_fast.model_patch.loading.qkv import split_merged
 
 FILE = Path("merged.safetensors")
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from sampling import CONTEXT, moded, sample, states, text
 
-from qwen_fast.model_patch.compare_report import pixel_error
+from qwen_fast.model_patch.compare.figures import pixel_error
 from qwen_fast.tools.seeded import seeded_model, write_vae_file
 
 FULL_WIDTH = 24  # heads

@@ -12,8 +12,8 @@ from kernel_cases import ON_GPU, error
 from sampling import assert_fast_path, moded, states
 
 from qwen_fast.kernels import backend
-from qwen_fast.model_patch import prefix_cache
-from qwen_fast.model_patch.engine import find_engine
+from qwen_fast.model_patch.qwen_image21 import prefix_cache
+from qwen_fast.model_patch.runtime.state import find_engine
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded.qwen_image21.lora import with_seeded_lora21
 from qwen_fast.tools.seeded.qwen_image21.seeded import seeded_conditioning21, seeded_latent21, seeded_model21

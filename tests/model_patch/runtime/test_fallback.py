@@ -9,11 +9,11 @@ import torch
 from kernel_cases import DEVICE, GATE_LAYOUTS, ON_GPU, gate_case
 from sampling import KERNELS, assert_fast_path, moded, model, sample, states
 
-from qwen_fast.kernels import backend, qk_norm_rope, residual_gate
+from qwen_fast.kernels import backend, probes, qk_norm_rope, residual_gate
 from qwen_fast.kernels.backend import Card, device_refusal
 from qwen_fast.kernels.dispatch import Dispatcher
 from qwen_fast.kernels.residual_gate import Gated
-from qwen_fast.model_patch import dual_block, probes
+from qwen_fast.model_patch.qwen_image import block as dual_block
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.checkout import ROOT
 

@@ -1,0 +1,1 @@
+"""Qwen Speed Compare: one seed through stock and the other modes."""

@@ -1,0 +1,99 @@
+"""Warms up and times stock and each mode, under one progress bar."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import comfy.model_management
+import comfy.utils
+import nodes
+import torch
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor
+
+from .. import attach, status
+from ..settings import KEY, Settings
+
+LOG = logging.getLogger(__name__)
+STOCK = "stock"
+WARM_UP_STEPS = 4  # enough to load and patch the weights, compile, check, capture and replay
+WATCHER = f"{KEY}_compare"
+CALLBACK = 5  # its place among the arguments of ComfyUI's `outer_sample`
+
+
+class Trial(NamedTuple):
+    latent: Tensor
+    seconds: float
+    peak_bytes: int | None
+    status: dict[str, Any]
+
+
+class Trials:
+    def __init__(self, model: Any, modes: Sequence[str], sampling: dict[str, Any]) -> None:
+        self._model, self._modes = model, [STOCK, *modes]
+        self._settings: Settings = model.get_attachment(KEY) or Settings()
+        self._sampling = {"latent" if name == "latent_image" else name: value for name, value in sampling.items()}
+        self._steps: int = sampling["steps"]
+        self._warm_up = min(self._steps, WARM_UP_STEPS)
+        self._bar = comfy.utils.ProgressBar(len(self._modes) * (self._warm_up + self._steps))
+        self._span = (0, 0)  # where the current run starts on the bar, and its length
+        self._used: list[int] = []
+
+    def run(self) -> tuple[dict[str, Trial], dict[str, str]]:
+        """The trials by mode, and the errors of modes that failed. Stock's failure, or a strict one, is raised."""
+        trials, errors = {}, {}
+        for index, mode in enumerate(self._modes):
+            try:
+                trials[mode] = self._trial(mode, index * (self._warm_up + self._steps))
+            except Exception as error:
+                cancelled = isinstance(error, comfy.model_management.InterruptProcessingException)
+                if cancelled or mode == STOCK or self._settings.strict:
+                    raise
+                errors[mode] = f"{type(error).__name__}: {error}"
+                LOG.warning("Qwen Speed Compare: mode %s failed: %s", mode, errors[mode])
+        self._bar.update_absolute(self._bar.total)
+        return trials, errors
+
+    def _trial(self, mode: str, position: int) -> Trial:
+        settings = dataclasses.replace(self._settings, mode="off" if mode == STOCK else mode)
+        model = attach.with_settings(self._model, settings)
+        model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, WATCHER, self._watch)
+        _empty_card()
+        self._sample(model, position, self._warm_up)
+        self._used.clear()
+        start = time.perf_counter()
+        latent = self._sample(model, position + self._warm_up, self._steps)
+        seconds = time.perf_counter() - start
+        return Trial(
+            latent, seconds, max(self._used, default=None), status.last_status(model) or status.forecast(model)
+        )
+
+    def _sample(self, model: Any, position: int, steps: int) -> Tensor:
+        self._span = (position, steps)
+        last_step = steps if steps < self._steps else None
+        (output,) = nodes.common_ksampler(model, **self._sampling, last_step=last_step)
+        latent: Tensor = output["samples"].cpu()  # waits for the card
+        return latent
+
+    def _watch(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        """Replaces KSampler's callback, which would start a bar of its own and add previews to the time."""
+        return executor(*args[:CALLBACK], self._on_step, *args[CALLBACK + 1 :], **kwargs)
+
+    def _on_step(self, step: int, _denoised: Tensor, _latent: Tensor, total: int) -> None:
+        # PyTorch's counters miss dynamic VRAM. Its allocators keep what a step frees, so the driver's is the peak.
+        if self._model.load_device.type == "cuda":
+            free, whole = torch.cuda.mem_get_info(self._model.load_device)
+            self._used.append(whole - free)
+        position, length = self._span
+        self._bar.update_absolute(position + min(length, (step + 1) * length // max(total, 1)))
+
+
+def _empty_card() -> None:
+    """Each trial starts alike: no text encoder, and nothing that the last trial left."""
+    management = comfy.model_management
+    if hasattr(management, "reset_cast_buffers"):  # as ComfyUI does between nodes
+        management.reset_cast_buffers()
+    management.unload_all_models()
+    management.soft_empty_cache()

@@ -1,0 +1,95 @@
+"""Finds what other node packs have changed in a model, which a fast path would run past without a word."""
+
+import functools
+from collections.abc import Collection, Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from ...kernels.backend import Refusal
+from .version import Patcher
+
+UNPATCH = "Remove the node that patches it, or set Qwen Speed Mode to off."
+
+
+@functools.cache
+def _is_own_function(cls: type, name: str, function: Any) -> bool:
+    source = getattr(function, "__globals__", {}).get("__name__")  # `functools.wraps` cannot disguise this
+    return any(vars(base).get(name) is function and base.__module__ == source for base in cls.__mro__)
+
+
+def is_own_method(owner: object, name: str, method: Any = None) -> bool:
+    """Whether a method is still the one in its class's source, with no replacement on the instance or the class."""
+    method = method or getattr(owner, name)
+    cls: type = type(owner)
+    return getattr(method, "__self__", None) is owner and _is_own_function(cls, name, method.__func__)
+
+
+def is_watched(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_plain(module: nn.Module, packages: tuple[str, ...] = ("comfy.", "torch.")) -> bool:
+    if hasattr(type(module), "forward_comfy_cast_weights") and not is_own_method(module, "forward_comfy_cast_weights"):
+        return False
+    return type(module).__module__.startswith(packages) and is_own_method(module, "forward") and not is_watched(module)
+
+
+class Interference:
+    """Notices hooks and replaced forwards that come or go within a run, such as for one pass or a range of steps."""
+
+    def __init__(self, blocks: Iterable[nn.Module]) -> None:
+        self._modules = list(blocks)
+        for module in self._modules:
+            self._modules += [child for child in module._modules.values() if child is not None]
+        self._seen = self._look()
+
+    def changed(self) -> bool:
+        before, self._seen = self._seen, self._look()
+        return before != self._seen
+
+    def _look(self) -> list[tuple[nn.Module, bool, object]]:
+        touched = (m for m in self._modules if m._forward_hooks or m._forward_pre_hooks or "forward" in m.__dict__)
+        return [(module, is_watched(module), module.forward) for module in touched]
+
+
+def replaced_in(module: ModuleType, *helpers: str) -> Refusal | None:
+    """Refuses a module in which another pack has replaced a function that our kernels stand in for."""
+    for name in helpers:
+        source = getattr(getattr(module, name, None), "__globals__", {}).get("__name__", "")
+        if hasattr(module, name) and not source.startswith(("comfy.", "comfy_kitchen")):
+            return Refusal(f"another node pack has replaced ComfyUI's {name}", UNPATCH)
+    return None
+
+
+def swapped_names(patcher: Patcher, within: str = "") -> list[str]:
+    """What object patches replace in the diffusion model, by name below `within`."""
+    prefix = f"diffusion_model.{within}" + "." * bool(within)
+    return [
+        f"{key}.".removeprefix(prefix).rstrip(".") for key in patcher.object_patches if f"{key}.".startswith(prefix)
+    ]
+
+
+def structure_refusal(
+    block: nn.Module, forward: Any, layers: Collection[nn.Module], home: str, swapped: Iterable[str]
+) -> Refusal | None:
+    """Refuses a block that another pack has changed. Its linear `layers` may be anything, since we can call those."""
+    if type(block).__module__ != home or not is_own_method(block, "forward", forward):
+        return Refusal("another node pack has replaced the block's forward", UNPATCH)
+    for name, member in vars(type(block)).items():
+        helper = isinstance(member, FunctionType) and name not in ("__init__", "forward")
+        if helper and not is_own_method(block, name):
+            return Refusal(f"another node pack has replaced the block's {name}", UNPATCH)
+    waiting, called = list(block._modules.items()), []
+    for name, module in waiting:
+        if module is None or module in layers:
+            called.append(f"{name}.")
+            continue
+        if module._modules:
+            waiting += [(f"{name}.{inner}", child) for inner, child in module._modules.items()]
+        if type(module) is not nn.ModuleList and not is_plain(module, ("comfy.", "torch.", home)):
+            return Refusal(f"another node pack has replaced or hooked {name} in the block", UNPATCH)
+    if others := [name for name in swapped if name and not f"{name}.".startswith(tuple(called))]:
+        return Refusal(f"another node pack has replaced {others[0]} in the block", UNPATCH)
+    return None

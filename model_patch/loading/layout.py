@@ -1,0 +1,121 @@
+"""Which weights a Qwen-Image checkpoint holds, and what to say about one that holds something else.
+
+ComfyUI only logs a missing weight, and then samples with zeros or uninitialised memory in its place.
+"""
+
+import importlib.util
+import re
+from pathlib import Path
+
+from .files import CheckpointError, Weights, abridged
+
+Shapes = dict[str, tuple[int, ...]]
+
+HEADS = 24
+HEAD_DIM = 128
+WIDTH = HEADS * HEAD_DIM
+CONTEXT_DIM = 3584
+
+_BLOCK_NAME = re.compile(r"(?P<prefix>.*\.|)transformer_blocks\.(?P<index>\d{1,3})\.(?:img_mlp|img_mod|txt_mod)\.")
+_LOOKALIKES = {
+    re.compile(r"[._](lora|lokr|hada)[._]"): (
+        "it is a LoRA, not a model. Move it to models/loras and apply it with a LoRA loader node."
+    ),
+    re.compile(r"(^|\.)(controlnet_blocks|control_blocks)\."): (
+        "it is a ControlNet, not a model. Load it with a ControlNet or model patch loader node."
+    ),
+    re.compile(r"\.qweight$"): (
+        "its weights are packed in a format that ComfyUI does not read (such as Nunchaku's). Use that format's loader."
+    ),
+}
+
+
+def name_prefix(weights: Weights) -> str:
+    """What precedes the transformer's own names, such as `model.diffusion_model.`."""
+    return next((match["prefix"] for match in map(_BLOCK_NAME.match, weights) if match), "")
+
+
+def block_count(weights: Weights) -> int:
+    return 1 + max((int(match["index"]) for match in map(_BLOCK_NAME.match, weights) if match), default=0)
+
+
+def is_qwen_image21(weights: Weights) -> bool:
+    return "txt_in.text_norm.weight" in weights
+
+
+def check_architecture(file: Path, weights: Weights) -> None:
+    for pattern, cause in _LOOKALIKES.items():
+        if any(map(pattern.search, weights)):
+            raise CheckpointError(file, cause)
+    if is_qwen_image21(weights):
+        if importlib.util.find_spec("comfy.ldm.qwen_image21") is None:
+            raise CheckpointError(file, "it is Qwen-Image 2.1, which this ComfyUI does not have yet. Update ComfyUI.")
+    elif not _is_dual_stream(weights):
+        raise CheckpointError(
+            file, "it is not a Qwen-Image model but another architecture. Load it with ComfyUI's own loader for it."
+        )
+
+
+def check_complete(file: Path, weights: Weights) -> None:
+    """Every weight is there, and for the 20B family has the shape that ComfyUI builds."""
+    shapes = {} if is_qwen_image21(weights) else expected_shapes(block_count(weights))
+    missing = [name for name in shapes or _qwen_image21_names(weights) if name not in weights]
+    if missing:
+        raise CheckpointError(
+            file, f"missing weights: {abridged(missing)}. If this is one shard of a set, keep the set's file names."
+        )
+    for name, shape in shapes.items():
+        found = tuple(weights[name].shape)
+        # Quantised formats may pack a row, and ComfyUI takes the number of input channels from the file.
+        rows_only = name == "img_in.weight" or f"{name.removesuffix('.weight')}.comfy_quant" in weights
+        if (found[:1] != shape[:1]) if rows_only else (found != shape):
+            raise CheckpointError(file, f"{name} has shape {list(found)}, where Qwen-Image has {list(shape)}.")
+
+
+def expected_shapes(blocks: int) -> Shapes:
+    """The weights of the 20B family, less those that only some variants have."""
+    shapes = {
+        "txt_norm.weight": (CONTEXT_DIM,),
+        **_linear("img_in", 64, WIDTH),
+        **_linear("txt_in", CONTEXT_DIM, WIDTH),
+        **_linear("time_text_embed.timestep_embedder.linear_1", 256, WIDTH),
+        **_linear("time_text_embed.timestep_embedder.linear_2", WIDTH, WIDTH),
+        **_linear("norm_out.linear", WIDTH, 2 * WIDTH),
+        **_linear("proj_out", WIDTH, 64),
+    }
+    block = _block_shapes()
+    return shapes | {f"transformer_blocks.{i}.{name}": shape for i in range(blocks) for name, shape in block.items()}
+
+
+def _block_shapes() -> Shapes:
+    shapes: Shapes = {f"attn.norm_{name}.weight": (HEAD_DIM,) for name in ("q", "k", "added_q", "added_k")}
+    for name in ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"):
+        shapes |= _linear(f"attn.{name}", WIDTH, WIDTH)
+    for stream in ("img", "txt"):
+        shapes |= _linear(f"{stream}_mod.1", WIDTH, 6 * WIDTH)
+        shapes |= _linear(f"{stream}_mlp.net.0.proj", WIDTH, 4 * WIDTH)
+        shapes |= _linear(f"{stream}_mlp.net.2", 4 * WIDTH, WIDTH)
+    return shapes
+
+
+def _linear(name: str, inputs: int, outputs: int) -> Shapes:
+    return {f"{name}.weight": (outputs, inputs), f"{name}.bias": (outputs,)}
+
+
+def _qwen_image21_names(weights: Weights) -> list[str]:
+    merged_mlp = any(name.endswith(".img_mlp.gate_up.weight") for name in weights)
+    block = [f"attn.{name}" for name in ("to_q", "to_k", "to_v", "to_out.0", "norm_q", "norm_k")]
+    block += [f"img_mlp.{name}" for name in (("gate_up", "out") if merged_mlp else ("gate_layer", "proj", "out"))]
+    layers = ["img_in", "txt_in.in_layer", "txt_in.out_layer", "modulation.1", "norm_out.linear", "proj_out"]
+    layers += [f"time_text_embed.timestep_embedder.linear_{i}" for i in (1, 2)]
+    layers += [f"transformer_blocks.{i}.{name}" for i in range(block_count(weights)) for name in block]
+    return [f"{layer}.weight" for layer in layers]
+
+
+def _is_dual_stream(weights: Weights) -> bool:
+    """Other models reuse Qwen-Image's names with another text width. A lone shard may have only blocks to show."""
+    if "txt_norm.weight" in weights:
+        return weights["txt_norm.weight"].shape == (CONTEXT_DIM,)
+    return any(
+        name.endswith(".txt_mod.1.weight") and tensor.shape[:1] == (6 * WIDTH,) for name, tensor in weights.items()
+    )

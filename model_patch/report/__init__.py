@@ -1,0 +1,1 @@
+"""What ran, what fell back and why."""

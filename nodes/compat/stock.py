@@ -1,0 +1,35 @@
+"""What the nodes do in a ComfyUI where the fast path does not import: they run stock, and say why."""
+
+from typing import Any
+
+from ...model_patch.settings import KEY, Settings
+
+
+def with_settings(model: Any, settings: Settings, reason: str, fix: str) -> Any:
+    """A clone that only remembers the mode, for the status. No later hook can stop a strict run, so this does."""
+    if settings.strict and settings.mode != "off":
+        raise RuntimeError(f"Qwen Fast is strict, and stock would run: {reason}. {fix}")
+    clone = model.clone()
+    clone.model_options[KEY] = settings
+    return clone
+
+
+def status(model: Any, reason: str, fix: str) -> dict[str, Any]:
+    from ...model_patch.report import features
+
+    settings = model.model_options.get(KEY, Settings())
+    off = features.left_out(settings)
+    fallback = {"state": "fallback", "calls": 0, "reason": reason, "fix": fix}
+    return {
+        "schema": 1,
+        "mode": settings.mode,
+        "model": type(model.model).__name__,
+        "device": model.load_device.type,
+        "blocks": {"pack": 0, "stock": 0},
+        "graphs": {"captures": 0, "replays": 0},
+        "features": {
+            name: {"state": "off", "calls": 0, "reason": off[name]} if name in off else dict(fallback)
+            for name in features.CORE
+        },
+        "notes": ["Stock ComfyUI runs the whole model, and its blocks are not counted."],
+    }
