@@ -1,36 +1,37 @@
-"""Runs each operation natively where it can, on its reference where it cannot, and counts which."""
+"""Runs each operation natively where it can and on its reference where it cannot, and reports which."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from .backend import KernelError, Refusal, build_refusal
-from .operation import Operation, P
-
-# Calls by feature and by the refusal that they met; None stands for a native call.
-Tally = Counter[tuple[str, Refusal | None]]
+from .operation import Eager, Operation, P
 
 
-@dataclass
+class Counts(Protocol):
+    """Whom a dispatcher reports to."""
+
+    def is_off(self, feature: str) -> bool: ...
+
+    def count(self, feature: str, refusal: Refusal | None = None) -> None: ...
+
+
 class Dispatcher:
-    off: dict[str, str] = field(default_factory=dict)  # features left out on purpose, with the reason
-    broken: dict[str, Refusal] = field(default_factory=dict)  # features whose kernel did not build
-    on_fallback: Callable[[str, Refusal], None] | None = None
-    tally: Tally = field(default_factory=Counter)
-    references: int = 0  # calls of a reference; unlike the kernels, these allocate memory
+    def __init__(self, counts: Counts, broken: dict[str, Refusal]) -> None:
+        """`broken` holds the features whose kernel cannot be built, and gains those that fail here."""
+        self._counts, self.broken = counts, broken
+        self._trace: list[Eager[Any]] | None = None
 
     def run(self, operation: Operation[P], /, *args: P.args, **kwargs: P.kwargs) -> None:
         if not self.attempt(operation, *args, **kwargs):
-            self.references += 1
-            operation.reference(*args, **kwargs)
+            self.call(operation.fallback, *args, **kwargs)
 
     def attempt(self, operation: Operation[P], /, *args: P.args, **kwargs: P.kwargs) -> bool:
         """Runs the native kernel and returns True, or writes nothing and returns False."""
         feature = operation.feature
-        if feature in self.off:
+        if self._counts.is_off(feature):
             return False
         refusal = self.broken.get(feature) or operation.refusal(*args, **kwargs)
         if refusal is None:
@@ -38,26 +39,19 @@ class Dispatcher:
                 operation.native(*args, **kwargs)
             except KernelError as error:
                 refusal = self.broken[feature] = build_refusal(error)
-        self.count(feature, refusal)
+        self._counts.count(feature, refusal)
         return refusal is None
 
-    def count(self, feature: str, refusal: Refusal | None = None, calls: int = 1) -> None:
-        if feature in self.off:
-            return
-        self.tally[feature, refusal] += calls
-        if refusal is not None and self.on_fallback is not None:
-            self.on_fallback(feature, refusal)
-
-    def add(self, tally: Tally) -> None:
-        for (feature, refusal), calls in tally.items():
-            self.count(feature, refusal, calls)
+    def call(self, step: Eager[P], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if self._trace is not None:
+            self._trace.append(step)
+        step.function(*args, **kwargs)
 
     @contextmanager
-    def counting_into(self, tally: Tally) -> Iterator[None]:
-        """Holds back the counts, and the reports of fallbacks, until they are passed to `add`."""
-        saved = self.tally, self.on_fallback
-        self.tally, self.on_fallback = tally, None
+    def tracing(self) -> Iterator[list[Eager[Any]]]:
+        """Lists the steps that PyTorch runs meanwhile. Native kernels are left out, since none allocates."""
+        self._trace = trace = list[Eager[Any]]()
         try:
-            yield
+            yield trace
         finally:
-            self.tally, self.on_fallback = saved
+            self._trace = None

@@ -16,6 +16,18 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
+class Eager(Generic[P]):
+    """A step in plain PyTorch. Whether it allocates memory decides how safely a CUDA graph can record it."""
+
+    function: Callable[P, None]
+    allocates: bool
+
+
+def eager(*, allocates: bool) -> Callable[[Callable[P, None]], Eager[P]]:
+    return lambda function: Eager(function, allocates)
+
+
+@dataclass(frozen=True)
 class Operation(Generic[P]):
     """Three functions with one signature. Both implementations write into buffers that the caller owns."""
 
@@ -23,6 +35,11 @@ class Operation(Generic[P]):
     reference: Callable[P, None]
     refusal: Callable[P, Refusal | None]
     native: Callable[P, None]
+
+    @property
+    def fallback(self) -> Eager[P]:
+        """References are written for clarity, so each makes temporary tensors."""
+        return Eager(self.reference, allocates=True)
 
 
 def half_refusal(first: Tensor, *others: Tensor | None) -> Refusal | None:

@@ -3,29 +3,29 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import comfy.model_base
-from comfy.patcher_extension import CallbacksMP, WrappersMP
+from torch import Tensor
 
-from .host import version as host
+from .families import family_of
+from .host import sampling
+from .host.patchers import network, samples_as_qwen_image
+from .host.types import Executor, Guider, Patcher
 from .run import Run
-from .runtime.state import find_engine
+from .runtime.state import find_state
 from .settings import KEY, Settings
 
 PATCHES = ("patches_uuid", "object_patches", "weight_wrapper_patches", "hook_patches", "injections", "model_options")
 EXTENSIONS = ("wrappers", "callbacks", "additional_models")
 
-_default_clones: WeakKeyDictionary[Any, tuple[object, host.Patcher]] = WeakKeyDictionary()
+_default_clones: WeakKeyDictionary[Patcher, tuple[object, Patcher]] = WeakKeyDictionary()
 
 
-def with_settings(model: host.Patcher, settings: Settings) -> host.Patcher:
-    base = model.model
-    related = isinstance(base, getattr(comfy.model_base, "QwenImage", ()))
-    if settings.mode != "off" and not related and host.family(getattr(base, "diffusion_model", base)) is None:
-        raise ValueError(f"Qwen Speed Mode needs a Qwen-Image model, and this one is {type(base).__name__}.")
+def with_settings(model: Patcher, settings: Settings) -> Patcher:
+    if settings.mode != "off" and not samples_as_qwen_image(model) and family_of(network(model)) is None:
+        raise ValueError(f"Qwen Speed Mode needs a Qwen-Image model, and this one is {type(model.model).__name__}.")
     return _clone(model, settings)
 
 
-def for_sampling(model: host.Patcher) -> host.Patcher:
+def for_sampling(model: Patcher) -> Patcher:
     """The model if it has a mode. Else a clone in `fast`, the same one each time, or ComfyUI would reload it."""
     if model.get_attachment(KEY) is not None:
         return model
@@ -44,26 +44,24 @@ def _outline(value: object) -> object:
     return list(map(_outline, value)) if isinstance(value, list) else id(value)
 
 
-def _clone(model: host.Patcher, settings: Settings) -> host.Patcher:
+def _clone(model: Patcher, settings: Settings) -> Patcher:
     clone = model.clone()
     clone.set_attachments(KEY, settings)
-    clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
-    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, _sample)
-    clone.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
-    clone.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, _on_detach)
+    sampling.wrap_sampling(clone, _sample)
+    sampling.on_detach(clone, _on_detach)
     return clone
 
 
-def _sample(executor: Any, *args: Any, **kwargs: Any) -> Any:
+def _sample(executor: Executor[Guider], *args: Any, **kwargs: Any) -> Tensor:
     guider = executor.class_obj
     return Run(guider.model_patcher.get_attachment(KEY), guider).sample(executor, *args, **kwargs)
 
 
-def _on_detach(patcher: host.Patcher, unloaded: bool) -> None:
+def _on_detach(patcher: Patcher, unloaded: bool) -> None:
     """ComfyUI also detaches a patcher to reload it, to load a sibling, and when any clone is deleted.
 
     A sibling without this callback would not tell us of the unload, so making way for one counts as an unload.
     """
-    engine = find_engine(getattr(patcher.model, "diffusion_model", patcher.model))
-    if engine is not None and not engine.running and (unloaded or engine.user == id(patcher)):
-        engine.release()
+    state = find_state(network(patcher))
+    if state is not None and not state.running and (unloaded or state.user == id(patcher)):
+        state.release()

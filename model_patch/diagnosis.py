@@ -7,13 +7,14 @@ import platform
 import sys
 from typing import Any
 
-import comfy.model_management
 import torch
 
 from .. import __version__
-from ..kernels import backend
+from ..kernels import backend, probes
 from ..kernels.backend import Refusal
-from . import support as diagnosis_host
+from . import support
+from .host.memory import main_device
+from .host.version import version_refusal
 from .report import features
 
 Diagnosis = dict[str, Any]
@@ -26,15 +27,13 @@ def diagnose(probe: bool) -> Diagnosis:
 
     Without it only properties that PyTorch has already read are used, which is safe beside a run or a graph capture.
     """
-    device = comfy.model_management.get_torch_device()
-    host = _host_refusal()
-    kernels = host or backend.device_refusal(device)
+    device = main_device()
+    misfit = _comfy_refusal()
+    kernels = misfit or backend.device_refusal(device)
     probed = probe and kernels is None
     if probed:
-        from ..kernels import probes
-
         kernels = probes.native_refusal(device, torch.bfloat16)
-    refusals = dict.fromkeys(features.TRITON, kernels) | {"cuda_graph": host or backend.vendor_refusal(device)}
+    refusals = dict.fromkeys(features.TRITON, kernels) | {"cuda_graph": misfit or backend.vendor_refusal(device)}
     return {
         "schema": SCHEMA,
         "device": _device(device),
@@ -42,7 +41,7 @@ def diagnose(probe: bool) -> Diagnosis:
         "dynamic_vram": bool(getattr(sys.modules.get("comfy.memory_management"), "aimdo_enabled", False)),
         "probed": probed,
         "features": {name: _verdict(refusal) for name, refusal in refusals.items()},
-        "notes": _notes(device, kernels is None, probed, host),
+        "notes": _notes(device, kernels is None, probed, misfit),
     }
 
 
@@ -62,18 +61,16 @@ def as_text(found: Diagnosis) -> str:
     return "\n".join(lines + [f"Note: {note}" for note in found["notes"]])
 
 
-def _host_refusal() -> Refusal | None:
-    if reason := diagnosis_host.import_failure():
-        return Refusal(reason, diagnosis_host.FIX)
-    from .host import version as host
-
-    return host.version_refusal()
+def _comfy_refusal() -> Refusal | None:
+    if reason := support.import_failure():
+        return Refusal(reason, support.FIX)
+    return version_refusal()
 
 
 def _verdict(refusal: Refusal | None) -> dict[str, str]:
     if refusal is None:
         return {"state": "active"}
-    return {"state": "fallback", "reason": refusal.reason} | ({"fix": refusal.fix} if refusal.fix else {})
+    return features.fallback(refusal)
 
 
 def _device(device: torch.device) -> dict[str, Any]:
@@ -104,7 +101,7 @@ def _versions() -> dict[str, str | None]:
     return versions
 
 
-def _notes(device: torch.device, native: bool, probed: bool, host: Refusal | None) -> list[str]:
+def _notes(device: torch.device, native: bool, probed: bool, misfit: Refusal | None) -> list[str]:
     notes = []
     if native:
         notes.append(
@@ -114,6 +111,6 @@ def _notes(device: torch.device, native: bool, probed: bool, host: Refusal | Non
         )
         if not backend.card(device).fp8:
             notes.append("This card has no fp8 tensor cores, so mode 8bit computes in int8.")
-    if host is None and (reason := diagnosis_host.loader_failure()):
-        notes.append(f"Files are read by Load Diffusion Model: {reason}. {diagnosis_host.FIX}")
+    if misfit is None and (reason := support.loader_failure()):
+        notes.append(f"Files are read by Load Diffusion Model: {reason}. {support.FIX}")
     return notes

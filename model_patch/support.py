@@ -2,11 +2,12 @@
 
 import functools
 import importlib
-import inspect
 import logging
 
+from .host.version import UPDATE_BOTH, has_loading_functions
+
 LOG = logging.getLogger(__name__)
-FIX = "Update both ComfyUI and Qwen Fast."
+FIX = UPDATE_BOTH
 
 
 @functools.cache
@@ -24,14 +25,9 @@ def import_failure() -> str | None:
 @functools.cache
 def loader_failure() -> str | None:
     """Why Qwen Fast Loader has to leave files to Load Diffusion Model, if so."""
-    import comfy.sd
-    import comfy.utils
-
     if reason := import_failure():
         return reason
-    build = getattr(comfy.sd, "load_diffusion_model_state_dict", None)
-    takes = inspect.signature(build).parameters.keys() if build else set()
-    if hasattr(comfy.utils, "convert_old_quants") and takes >= {"metadata", "disable_dynamic"}:
+    if has_loading_functions():
         return None
     reason = "this ComfyUI lacks loading functions that Qwen Fast Loader calls"
     LOG.warning("Qwen Fast: %s, so Load Diffusion Model reads the file. %s", reason, FIX)

@@ -45,10 +45,9 @@ class QwenSpeedCompare(io.ComfyNode):  # type: ignore[misc]
 
         if reason := import_failure():
             raise RuntimeError(f"Only stock can run, so there is nothing to compare: {reason}. {FIX}")
-        from ..model_patch.compare import comparison as compare
-        from ..model_patch.compare import figures as compare_report
+        from ..model_patch.compare import comparison, figures
 
         modes = [mode for mode in _MODES if sampling.pop(f"try_{mode}", True)]
-        sheets, report = compare.compare(model, vae, modes, sampling)
-        text = compare_report.as_text(report)
+        sheets, report = comparison.compare(model, vae, modes, sampling)
+        text = figures.as_text(report)
         return io.NodeOutput(sheets, text, ui={UI_KEY: [report], "text": [text]})

@@ -20,6 +20,12 @@ from qwen_fast.tools.host import describe_host, has_nvidia_gpu, start_host  # no
 HOST_FLAGS = shlex.split(os.environ.get("QWEN_FAST_TEST_FLAGS", ""))
 start_host(HOST_FLAGS)
 
+import interpreter  # noqa: E402 (it imports PyTorch, whose allocator ComfyUI has to choose first)
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+if INTERPRETED:
+    interpreter.adapt()
+
 
 def why_no_gpu():
     if "--cpu" in HOST_FLAGS:
@@ -40,6 +46,25 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason=reason))
+            elif item.get_closest_marker("kernels") and not INTERPRETED:
+                item.add_marker(
+                    pytest.mark.skip(reason=f"{reason}; test_interpreter.py runs it in a process of its own")
+                )
+    items.sort(key=waits_for_interpreter)
+
+
+def waits_for_interpreter(item):
+    return item.path.name == "test_interpreter.py"
+
+
+def pytest_collection_finish(session):
+    alone = not hasattr(session.config, "workerinput") and not session.config.option.collectonly
+    if alone and why_no_gpu() and not INTERPRETED and any(map(waits_for_interpreter, session.items)):
+        interpreter.start()
+
+
+def pytest_sessionfinish():
+    interpreter.stop()
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,8 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from .. import attach, status
+from ..host.sampling import is_cancel
+from ..host.types import Executor, Guider, Patcher
 from ..settings import KEY, Settings
 
 LOG = logging.getLogger(__name__)
@@ -31,7 +33,7 @@ class Trial(NamedTuple):
 
 
 class Trials:
-    def __init__(self, model: Any, modes: Sequence[str], sampling: dict[str, Any]) -> None:
+    def __init__(self, model: Patcher, modes: Sequence[str], sampling: dict[str, Any]) -> None:
         self._model, self._modes = model, [STOCK, *modes]
         self._settings: Settings = model.get_attachment(KEY) or Settings()
         self._sampling = {"latent" if name == "latent_image" else name: value for name, value in sampling.items()}
@@ -48,8 +50,7 @@ class Trials:
             try:
                 trials[mode] = self._trial(mode, index * (self._warm_up + self._steps))
             except Exception as error:
-                cancelled = isinstance(error, comfy.model_management.InterruptProcessingException)
-                if cancelled or mode == STOCK or self._settings.strict:
+                if is_cancel(error) or mode == STOCK or self._settings.strict:
                     raise
                 errors[mode] = f"{type(error).__name__}: {error}"
                 LOG.warning("Qwen Speed Compare: mode %s failed: %s", mode, errors[mode])
@@ -70,14 +71,14 @@ class Trials:
             latent, seconds, max(self._used, default=None), status.last_status(model) or status.forecast(model)
         )
 
-    def _sample(self, model: Any, position: int, steps: int) -> Tensor:
+    def _sample(self, model: Patcher, position: int, steps: int) -> Tensor:
         self._span = (position, steps)
         last_step = steps if steps < self._steps else None
         (output,) = nodes.common_ksampler(model, **self._sampling, last_step=last_step)
         latent: Tensor = output["samples"].cpu()  # waits for the card
         return latent
 
-    def _watch(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    def _watch(self, executor: Executor[Guider], *args: Any, **kwargs: Any) -> Tensor:
         """Replaces KSampler's callback, which would start a bar of its own and add previews to the time."""
         return executor(*args[:CALLBACK], self._on_step, *args[CALLBACK + 1 :], **kwargs)
 

@@ -15,7 +15,7 @@ MIB = 2**20
 class Arena:
     def __init__(self, device: torch.device, on_move: Callable[[], None]) -> None:
         self._device, self._on_move = device, on_move
-        self._lane = ""
+        self._namespace = ""
         self._buffers: dict[str, Tensor] = {}
         self._views: dict[tuple[str, tuple[int, ...], torch.dtype], Tensor] = {}
 
@@ -25,7 +25,7 @@ class Arena:
 
     def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A contiguous view of the named buffer. Its contents last until that name is next written."""
-        name = self._lane + name
+        name = self._namespace + name
         key = (name, tuple(shape), dtype)
         view = self._views.get(key)
         if view is None:
@@ -38,13 +38,13 @@ class Arena:
         return Quantized(self.take(name, shape, format.dtype), scale, format)
 
     @contextmanager
-    def lane(self, name: str) -> Iterator[None]:
+    def namespace(self, name: str) -> Iterator[None]:
         """Buffers taken inside are apart from those of the same names outside, so both can be in use at once."""
-        self._lane = f"{name}: "
+        self._namespace = f"{name}: "
         try:
             yield
         finally:
-            self._lane = ""
+            self._namespace = ""
 
     def forget_shapes(self) -> None:
         self._views.clear()

@@ -7,11 +7,12 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
-_idle_streams: dict[torch.device, list[Any]] = {}  # reused, as cuBLAS may keep 32 MiB for each stream it has seen
+_idle_streams: dict[
+    torch.device, list[torch.cuda.Stream]
+] = {}  # reused, as cuBLAS may keep 32 MiB for each stream it has seen
 
 
 class CaptureError(RuntimeError):

@@ -1,91 +1,81 @@
-"""Gets a layer's weights from ComfyUI. `module.weight` itself may be off the card, and may lack its LoRAs."""
+"""Reads ComfyUI's layers. `layer.weight` itself may be off the card, and may lack its LoRAs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum
 from typing import Any, NamedTuple
 
 import comfy.ops
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...kernels.formats import FP8_TYPES, ROTATION_GROUP, Format, Weight
-
-Layer = Any  # one of ComfyUI's layers, or a `Copy`
-
-PLAIN_CLASSES = ("disable_weight_init.Linear", "manual_cast.Linear")
-FP8_CLASS = "fp8_ops.Linear"
-MIXED_CLASS = "mixed_precision_ops.<locals>.MixedPrecisionOps.Linear"
-FP8_LAYOUTS = ("TensorCoreFP8Layout", "TensorCoreFP8E4M3Layout", "TensorCoreFP8E5M2Layout")
+from ...kernels.formats import FP8_TYPES, Weight
+from .types import Layer
 
 
-class Storage(NamedTuple):
-    """How a layer is stored, and what stock makes of it."""
+class Operations(Enum):
+    """ComfyUI's sets of layer classes. The file and the loader's `weight_dtype` decide which one a model gets."""
 
-    dtype: torch.dtype
-    scaled: bool = False
-    stock_format: Format | None = None  # what stock quantises the layer's input to
-    protected: bool = False  # a quantised file keeps this layer out of 8-bit arithmetic
-
-    @property
-    def eight_bit(self) -> bool:
-        return self.dtype.itemsize == 1
-
-    @property
-    def stock_is_dense(self) -> bool:
-        return not self.scaled and self.stock_format is None
+    PLAIN = ("disable_weight_init.Linear", "manual_cast.Linear")
+    FP8 = ("fp8_ops.Linear",)  # casts the input to fp8 too
+    MIXED = ("mixed_precision_ops.<locals>.MixedPrecisionOps.Linear",)  # the file gives each layer's format
 
 
-class Copy(nn.Module):
-    """An 8-bit layer of our own, in the shape that ComfyUI loads, streams and evicts. `bias` starts with the scales."""
+OPERATIONS = {name: operations for operations in Operations for name in operations.value}
 
-    comfy_cast_weights = True
 
-    def __init__(self, weight: Weight) -> None:
-        super().__init__()
-        self.out_features = len(weight.data)
-        self.weight_function: list[Any] = []
-        self.bias_function: list[Any] = []
-        self.weight = nn.Parameter(weight.data, requires_grad=False)
-        parts = [part.float() for part in (weight.scale, weight.bias) if part is not None]
-        self.bias = nn.Parameter(torch.cat(parts), requires_grad=False)
+class Stored(NamedTuple):
+    """How one of ComfyUI's own linear layers holds its weight."""
+
+    operations: Operations
+    dtype: torch.dtype  # of the values on the card
+    file_dtype: torch.dtype
+    layout: str | None = None  # comfy-kitchen's name for a weight with scales
+    rotation: int | None = None  # the columns in each Hadamard-rotated group
+    full_precision: bool = False  # stock multiplies in 16 bits, because the file or the card asks for it
+    file_asks_full_precision: bool = False
+
+
+def describe(layer: Layer, dynamic: bool) -> Stored | None:
+    """None for other packs' classes, and for weights that are transposed or whose input is scaled first."""
+    operations = OPERATIONS.get(type(layer).__qualname__) if type(layer).__module__ == "comfy.ops" else None
+    if operations is None or getattr(layer, "pre_quant_scale", None) is not None:
+        return None
+    weight = _parameter(layer, "weight")
+    if not is_quantized(weight):
+        return Stored(operations, stored_dtype(layer, "weight", dynamic), weight.dtype)
+    if getattr(weight._params, "transposed", False):
+        return None
+    rotation = weight._params.convrot_groupsize if getattr(weight._params, "convrot", False) else None
+    precision = bool(layer._full_precision_mm), bool(layer._full_precision_mm_config)
+    return Stored(operations, weight._qdata.dtype, weight._qdata.dtype, weight._layout_cls, rotation, *precision)
+
+
+def _parameter(layer: Layer, part: str) -> Any:
+    """Ten times as fast as `getattr`, which matters at a thousand layers a step."""
+    return layer._parameters.get(part)
+
+
+def has_bias(layer: Layer) -> bool:
+    return _parameter(layer, "bias") is not None
 
 
 def is_quantized(weight: Tensor) -> bool:
     return hasattr(weight, "_qdata")
 
 
-def stored_dtype(layer: Layer, name: str, dynamic: bool = False) -> torch.dtype:
-    """The type on the card. Under dynamic VRAM the tensor in host memory keeps the file's type.
+def stored_dtype(layer: Layer, part: str, dynamic: bool = False) -> torch.dtype:
+    """The type on the card. Under dynamic VRAM the tensor in RAM keeps the file's type.
 
     `dynamic` is needed only before the first load, when the layer does not yet show it.
     """
-    dtype: torch.dtype = layer._parameters[name].dtype
-    return vars(layer).get(f"{name}_comfy_model_dtype") or dtype if dynamic or "_v" in vars(layer) else dtype
+    dtype: torch.dtype = _parameter(layer, part).dtype
+    return vars(layer).get(f"{part}_comfy_model_dtype") or dtype if dynamic or "_v" in vars(layer) else dtype
 
 
-def storage(layer: Layer, dynamic: bool = False) -> Storage | None:
-    """None for classes and formats that we do not know, such as GGUF and nvfp4."""
-    kind = type(layer).__qualname__ if type(layer).__module__ == "comfy.ops" else None
-    if kind not in (*PLAIN_CLASSES, FP8_CLASS, MIXED_CLASS):
-        return None
-    if kind == MIXED_CLASS and getattr(layer, "pre_quant_scale", None) is not None:
-        return None
-    weight = layer._parameters["weight"]
-    if not is_quantized(weight):
-        dtype = stored_dtype(layer, "weight", dynamic)
-        fp8_inputs = kind == FP8_CLASS and weight.dtype == torch.float8_e4m3fn  # stock goes by the file's type here
-        return Storage(dtype, False, Format.FP8 if fp8_inputs else None, kind == MIXED_CLASS)
-    dtype, params = weight._qdata.dtype, weight._params
-    if getattr(params, "transposed", False):
-        return None
-    if weight._layout_cls in FP8_LAYOUTS:
-        fp8_inputs = dtype == torch.float8_e4m3fn and not layer._full_precision_mm
-        return Storage(dtype, True, Format.FP8 if fp8_inputs else None, layer._full_precision_mm_config)
-    if weight._layout_cls != "TensorWiseINT8Layout" or layer._full_precision_mm:
-        return None
-    if not params.convrot:
-        return Storage(dtype, True, Format.INT8)
-    return Storage(dtype, True, Format.ROTATED_INT8) if params.convrot_groupsize == ROTATION_GROUP else None
+def dequantized(source: Tensor, layer: Layer, part: str, dynamic: bool) -> Tensor:
+    """The values that stock computes with, where `source` is that part of the layer as the file holds it."""
+    return source.dequantize() if is_quantized(source) else source.to(stored_dtype(layer, part, dynamic))
 
 
 def has_functions(layer: Layer) -> bool:
@@ -93,37 +83,43 @@ def has_functions(layer: Layer) -> bool:
     return bool(layer.weight_function or layer.bias_function)
 
 
-def _lease_dtype(layer: Layer, name: str, compute: torch.dtype) -> torch.dtype:
-    tensor: Tensor | None = layer._parameters.get(name)
+def own_tensors(layer: Layer) -> list[Tensor]:
+    """The weight, its scale and the bias, wherever they now are."""
+    return [part for part in _unwrapped(_parameter(layer, "weight"), _parameter(layer, "bias")) if part is not None]
+
+
+def _unwrapped(weight: Any, bias: Tensor | None) -> Weight:
+    return Weight(weight._qdata, bias, weight._params.scale) if is_quantized(weight) else Weight(weight, bias)
+
+
+def _fetched_dtype(layer: Layer, part: str, compute: torch.dtype | None) -> torch.dtype | None:
+    tensor: Tensor | None = _parameter(layer, part)
     if tensor is None or has_functions(layer):
         return compute
-    if is_quantized(tensor) or isinstance(layer, Copy):
+    if is_quantized(tensor) or compute is None:
         return tensor.dtype
-    dtype = stored_dtype(layer, name)
+    dtype = stored_dtype(layer, part)
     return dtype if dtype in FP8_TYPES else compute
 
 
 @contextmanager
-def leased(layer: Layer, like: Tensor, requantize: bool = False) -> Iterator[Weight]:
-    """The layer's patched weights on `like`'s device: in 8 bits if so stored, else in `like`'s type.
+def fetch(layer: Layer, like: Tensor, requantize: bool = False, cast: bool = True) -> Iterator[Weight]:
+    """The layer's patched weights on `like`'s device. With `cast`, all but 8-bit values come in `like`'s type.
 
-    Streamed layers share one buffer, so hold several leases only if they are resident. ComfyUI rounds a LoRA into
+    Streamed layers share one buffer, so fetch several at once only if they are resident. ComfyUI rounds a LoRA into
     a resident 8-bit weight, but not on the call that loads it and not when it streams; `requantize` always does.
     """
+    compute = like.dtype if cast else None
     data, bias, token = comfy.ops.cast_bias_weight(
         layer,
-        dtype=_lease_dtype(layer, "weight", like.dtype),
-        bias_dtype=_lease_dtype(layer, "bias", like.dtype),
+        dtype=_fetched_dtype(layer, "weight", compute),
+        bias_dtype=_fetched_dtype(layer, "bias", compute),
         device=like.device,
         offloadable=True,
         compute_dtype=like.dtype,
         want_requant=requantize,
     )
     try:
-        if isinstance(layer, Copy):
-            rows = len(data)
-            yield Weight(data, bias[rows:] if len(bias) > rows else None, bias[:rows])
-        else:
-            yield Weight(data._qdata, bias, data._params.scale) if is_quantized(data) else Weight(data, bias)
+        yield _unwrapped(data, bias)
     finally:
         comfy.ops.uncast_bias_weight(layer, data, bias, token)

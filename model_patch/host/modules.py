@@ -1,6 +1,7 @@
 """Finds what other node packs have changed in a model, which a fast path would run past without a word."""
 
 import functools
+import sys
 from collections.abc import Collection, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -8,13 +9,31 @@ from typing import Any
 from torch import nn
 
 from ...kernels.backend import Refusal
-from .version import Patcher
+from .types import Layer
 
 UNPATCH = "Remove the node that patches it, or set Qwen Speed Mode to off."
 
 
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    return module._modules.get(name)
+
+
+def layer_at(module: nn.Module, name: str) -> Layer:
+    """`get_submodule` at a fifth of the cost, as a run looks up a thousand layers. Raises KeyError."""
+    found: Any = module
+    for step in name.split("."):
+        found = found._modules[step]
+    layer: Layer = found
+    return layer
+
+
+def source_of(module: nn.Module) -> ModuleType:
+    """The Python module that defines its class, and whose helpers its forward calls."""
+    return sys.modules[type(module).__module__]
+
+
 @functools.cache
-def _is_own_function(cls: type, name: str, function: Any) -> bool:
+def _is_own_function(cls: type, name: str, function: object) -> bool:
     source = getattr(function, "__globals__", {}).get("__name__")  # `functools.wraps` cannot disguise this
     return any(vars(base).get(name) is function and base.__module__ == source for base in cls.__mro__)
 
@@ -30,7 +49,13 @@ def is_watched(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def is_touched(module: nn.Module) -> bool:
+    """A quick look for what can be done to one instance: a hook, or a forward of its own."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+
+
 def is_plain(module: nn.Module, packages: tuple[str, ...] = ("comfy.", "torch.")) -> bool:
+    """Whether calling it runs its class's source and no more, where that class comes from one of `packages`."""
     if hasattr(type(module), "forward_comfy_cast_weights") and not is_own_method(module, "forward_comfy_cast_weights"):
         return False
     return type(module).__module__.startswith(packages) and is_own_method(module, "forward") and not is_watched(module)
@@ -42,7 +67,7 @@ class Interference:
     def __init__(self, blocks: Iterable[nn.Module]) -> None:
         self._modules = list(blocks)
         for module in self._modules:
-            self._modules += [child for child in module._modules.values() if child is not None]
+            self._modules += [inner for inner in module._modules.values() if inner is not None]
         self._seen = self._look()
 
     def changed(self) -> bool:
@@ -50,8 +75,7 @@ class Interference:
         return before != self._seen
 
     def _look(self) -> list[tuple[nn.Module, bool, object]]:
-        touched = (m for m in self._modules if m._forward_hooks or m._forward_pre_hooks or "forward" in m.__dict__)
-        return [(module, is_watched(module), module.forward) for module in touched]
+        return [(module, is_watched(module), module.forward) for module in filter(is_touched, self._modules)]
 
 
 def replaced_in(module: ModuleType, *helpers: str) -> Refusal | None:
@@ -63,19 +87,15 @@ def replaced_in(module: ModuleType, *helpers: str) -> Refusal | None:
     return None
 
 
-def swapped_names(patcher: Patcher, within: str = "") -> list[str]:
-    """What object patches replace in the diffusion model, by name below `within`."""
-    prefix = f"diffusion_model.{within}" + "." * bool(within)
-    return [
-        f"{key}.".removeprefix(prefix).rstrip(".") for key in patcher.object_patches if f"{key}.".startswith(prefix)
-    ]
-
-
 def structure_refusal(
-    block: nn.Module, forward: Any, layers: Collection[nn.Module], home: str, swapped: Iterable[str]
+    block: nn.Module,
+    forward: object,
+    called_as_they_are: Collection[nn.Module | None],
+    source: str,
+    swapped: Iterable[str],
 ) -> Refusal | None:
-    """Refuses a block that another pack has changed. Its linear `layers` may be anything, since we can call those."""
-    if type(block).__module__ != home or not is_own_method(block, "forward", forward):
+    """Refuses a block that another pack has changed. `source` names the Python module that should define it."""
+    if type(block).__module__ != source or not is_own_method(block, "forward", forward):
         return Refusal("another node pack has replaced the block's forward", UNPATCH)
     for name, member in vars(type(block)).items():
         helper = isinstance(member, FunctionType) and name not in ("__init__", "forward")
@@ -83,12 +103,12 @@ def structure_refusal(
             return Refusal(f"another node pack has replaced the block's {name}", UNPATCH)
     waiting, called = list(block._modules.items()), []
     for name, module in waiting:
-        if module is None or module in layers:
+        if module is None or module in called_as_they_are:
             called.append(f"{name}.")
             continue
         if module._modules:
-            waiting += [(f"{name}.{inner}", child) for inner, child in module._modules.items()]
-        if type(module) is not nn.ModuleList and not is_plain(module, ("comfy.", "torch.", home)):
+            waiting += [(f"{name}.{step}", inner) for step, inner in module._modules.items()]
+        if type(module) is not nn.ModuleList and not is_plain(module, ("comfy.", "torch.", source)):
             return Refusal(f"another node pack has replaced or hooked {name} in the block", UNPATCH)
     if others := [name for name in swapped if name and not f"{name}.".startswith(tuple(called))]:
         return Refusal(f"another node pack has replaced {others[0]} in the block", UNPATCH)

@@ -1,13 +1,34 @@
-"""Changes an object for the length of a `with` block, so that nothing of ours stays on what clones share."""
+"""Every temporary patch that we make to ComfyUI's objects. Each lasts for a `with` block, as clones share them.
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+| Object  | Attribute                              | For                        | By                    |
+|---------|----------------------------------------|----------------------------|-----------------------|
+| block   | `forward`                              | one forward                | `block_forwards`      |
+| network | `_modules`                             | the first-use check of 2.1 | `first_blocks_only`   |
+| network | `reset_prefix_cache`                   | a run of 2.1               | `on_prefix_reset`     |
+| layer   | `weight_function`                      | the first-use check        | `multiplied_in_16_bits` |
+| layer   | `_v`                                   | a run                      | `off_card`            |
+| patcher | `size`                                 | a run                      | `smaller_by`          |
+| patcher | `model_patches_models`                 | a run                      | `loaded_with`         |
+| patcher | `load`                                 | a run                      | `load_replaced`       |
+| patcher | `_load_list`, `restore_loaded_backups` | one load                   | `no_layers_to_load`   |
+| model   | `named_buffers`                        | one load                   | `no_layers_to_load`   |
+"""
 
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+
+from .types import Layer, Patcher, Transformer
+
+Override = AbstractContextManager[None]
 _ABSENT = object()
 
 
 @contextmanager
-def overriding(name: str, values: Iterable[tuple[object, object]]) -> Iterator[None]:
+def _overriding(name: str, values: Iterable[tuple[object, object]]) -> Iterator[None]:
     """Sets the instance attribute `name` on each (owner, value) pair."""
     saved = []
     try:
@@ -21,3 +42,83 @@ def overriding(name: str, values: Iterable[tuple[object, object]]) -> Iterator[N
                 attributes.pop(name, None)
             else:
                 attributes[name] = old
+
+
+def block_forwards(forwards: Iterable[tuple[nn.Module, Callable[..., object]]]) -> Override:
+    return _overriding("forward", forwards)
+
+
+def first_blocks_only(network: Transformer, count: int) -> Override:
+    blocks = nn.ModuleList(network.transformer_blocks[:count])
+    return _overriding("_modules", [(network, network._modules | {"transformer_blocks": blocks})])
+
+
+def on_prefix_reset(network: Transformer, callback: Callable[[], None]) -> Override:
+    """Other packs reset ComfyUI's prefix cache when they change the prefix, and know nothing of ours."""
+    reset: Any = getattr(network, "reset_prefix_cache", None)
+
+    def reset_both(*args: Any, **kwargs: Any) -> None:
+        callback()
+        reset(*args, **kwargs)
+
+    return _overriding("reset_prefix_cache", [(network, reset_both)] if reset else [])
+
+
+def multiplied_in_16_bits(layers: Iterable[Layer]) -> Override:
+    """Stock leaves its 8-bit product, which clips large inputs, for any layer that has a weight function."""
+    return _overriding("weight_function", [(layer, layer.weight_function or [lambda w: w]) for layer in layers])
+
+
+class _NoRoom:
+    """An address range whose faults all fail, which is ComfyUI's cue to stream a layer instead of keeping it."""
+
+    def fault(self, address: int, size: int) -> None:
+        return None
+
+
+@contextmanager
+def off_card(layers: Iterable[Layer]) -> Iterator[Callable[[Layer], None]]:
+    """Yields a function that lets one layer back early. Only dynamic VRAM gives layers the range that this hides."""
+    ranges = {layer: vars(layer)["_v"] for layer in layers if "_v" in vars(layer)}
+
+    def bring_back(layer: Layer) -> None:
+        if layer in ranges:
+            vars(layer)["_v"] = ranges[layer]
+
+    with _overriding("_v", ((layer, (_NoRoom(), *place[1:])) for layer, place in ranges.items())):
+        yield bring_back
+
+
+def smaller_by(patcher: Patcher, size: int) -> Override:
+    """ComfyUI evicts other models to make room for the whole size, even for layers that will never be loaded."""
+    return _overriding("size", [(patcher, patcher.model_size() - size)])
+
+
+def loaded_with(patcher: Patcher, companions: Sequence[Patcher]) -> Override:
+    """ComfyUI loads the models of a MODEL's patches together with it, and makes room for all at once."""
+    together = [*patcher.model_patches_models(), *companions]
+    return _overriding("model_patches_models", [(patcher, lambda: together)])
+
+
+def load_replaced(patcher: Patcher, load: Callable[..., None]) -> Override:
+    return _overriding("load", [(patcher, load)])
+
+
+def can_skip_layers(patcher: Patcher) -> bool:
+    return patcher.is_dynamic() and hasattr(patcher, "_load_list") and hasattr(patcher, "restore_loaded_backups")
+
+
+@contextmanager
+def no_layers_to_load(patcher: Patcher) -> Iterator[None]:
+    """Such a load logs "0 patches attached", which would alarm anyone with a LoRA, so that line is dropped."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "0 patches attached" not in record.getMessage()
+
+    with ExitStack() as stack:
+        stack.enter_context(_overriding("_load_list", [(patcher, lambda *args, **kwargs: [])]))
+        stack.enter_context(_overriding("restore_loaded_backups", [(patcher, lambda: 0)]))
+        stack.enter_context(_overriding("named_buffers", [(patcher.model, lambda *args, **kwargs: ())]))
+        logging.root.addFilter(is_news)
+        stack.callback(logging.root.removeFilter, is_news)
+        yield

@@ -4,16 +4,14 @@ Under dynamic VRAM that pass runs before every sampling, and takes 0.1 to 0.3 s 
 and uploads the smallest weights anew, so it changes nothing if the same patcher made the last one.
 """
 
-import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .overrides import overriding
-from .version import Patcher
+from . import overrides
+from .types import Patcher
 
-_staged: WeakKeyDictionary[Any, tuple[object, ...]] = WeakKeyDictionary()
+_staged: WeakKeyDictionary[Patcher, tuple[object, ...]] = WeakKeyDictionary()
 
 
 def _traces(patcher: Patcher) -> tuple[object, ...]:
@@ -31,27 +29,15 @@ def _is_staged(patcher: Patcher) -> bool:
     return len(before) == len(now) and all(a is b for a, b in zip(before, now, strict=True))
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    return "0 patches attached" not in record.getMessage()  # true of the pass, and alarming to anyone with a LoRA
-
-
-@contextmanager
-def loading_once(patcher: Patcher) -> Iterator[None]:
+def loading_once(patcher: Patcher) -> overrides.Override:
     """ComfyUI's own `load` still runs, with no layers to visit, so its priorities and callbacks stay as they are."""
     load = patcher.load
 
     def load_what_changed(*args: Any, **kwargs: Any) -> None:
-        with ExitStack() as stack:
-            if _is_staged(patcher) and not kwargs.get("dirty"):
-                stack.enter_context(overriding("_load_list", [(patcher, lambda *args, **kwargs: [])]))
-                stack.enter_context(overriding("restore_loaded_backups", [(patcher, lambda: 0)]))
-                stack.enter_context(overriding("named_buffers", [(patcher.model, lambda *args, **kwargs: ())]))
-                logging.root.addFilter(_is_news)
-                stack.callback(logging.root.removeFilter, _is_news)
-            _staged.pop(patcher, None)
+        unchanged = _is_staged(patcher) and not kwargs.get("dirty")
+        _staged.pop(patcher, None)
+        with overrides.no_layers_to_load(patcher) if unchanged else nullcontext():
             load(*args, **kwargs)
         _staged[patcher] = _traces(patcher)
 
-    known = patcher.is_dynamic() and all(hasattr(patcher, name) for name in ("_load_list", "restore_loaded_backups"))
-    with overriding("load", [(patcher, load_what_changed)] if known else []):
-        yield
+    return overrides.load_replaced(patcher, load_what_changed) if overrides.can_skip_layers(patcher) else nullcontext()

@@ -1,13 +1,29 @@
-"""Where weights are: pins the resident ones for a graph, and keeps chosen ones off the card."""
+"""Whether weights are on the card, and keeps them there while a graph reads them."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
-from .layers import Layer, has_functions, is_quantized
-from .overrides import overriding
+from .layers import has_functions, own_tensors
+from .types import Layer, Patcher
+
+
+class AddressRange(Protocol):
+    """A model's virtual addresses under dynamic VRAM. Pages come and go, and the addresses stay."""
+
+    def fault(self, address: int, size: int) -> bytes | None:
+        """Pins the pages and returns a signature that changes when they do, or returns None if there is no room."""
+
+    def unpin(self, address: int, size: int) -> None: ...
+
+
+class Source(NamedTuple):
+    """A layer that a graph reads, and how to find its tensors when it has no address range."""
+
+    layer: Layer
+    tensors: Callable[[Layer], Sequence[Tensor]] = own_tensors
 
 
 class Pinned:
@@ -17,19 +33,19 @@ class Pinned:
     has no room there from one that has only not been loaded yet.
     """
 
-    def __init__(self, layers: Sequence[Layer], device: torch.device) -> None:
-        self._layers, self._device = layers, device
-        self._pins: list[tuple[Any, int, int]] = []
+    def __init__(self, sources: Sequence[Source], device: torch.device) -> None:
+        self._sources, self._device = sources, device
+        self._pins: list[tuple[AddressRange, int, int]] = []
         self.addresses: tuple[int, ...] | None = None
         self.streamed = False
 
     def __enter__(self) -> "Pinned":
         addresses: list[int] = []
-        for layer in self._layers:
+        for layer, tensors in self._sources:
             if has_functions(layer):
                 self.streamed = True
                 return self
-            found = self._fault(layer) if "_v" in vars(layer) else self._locate(layer)
+            found = self._fault(layer) if "_v" in vars(layer) else self._locate(tensors(layer))
             if not found:
                 return self
             addresses += found
@@ -37,43 +53,36 @@ class Pinned:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for vbar, address, size in self._pins:
-            vbar.unpin(address, size)
+        for pages, address, size in self._pins:
+            pages.unpin(address, size)
 
     def _fault(self, layer: Layer) -> list[int]:
-        """Under dynamic VRAM a layer has a fixed address, and a signature that changes when its pages do."""
-        vbar, address, size = layer._v
-        signature = vbar.fault(address, size)
+        pages, address, size = place = vars(layer)["_v"]
+        signature = pages.fault(address, size)
         if signature is None:
             self.streamed = True
             return []
-        self._pins.append(layer._v)
-        return [address] if layer._v_signature is not None and bytes(signature) == bytes(layer._v_signature) else []
+        self._pins.append(place)
+        filled = vars(layer)["_v_signature"]  # of the pages that ComfyUI last copied the weight into
+        return [address] if filled is not None and bytes(signature) == bytes(filled) else []
 
-    def _locate(self, layer: Layer) -> list[int]:
-        weight, bias = layer._parameters["weight"], layer._parameters.get("bias")
-        parts = [weight._qdata, weight._params.scale] if is_quantized(weight) else [weight]
-        parts += [] if bias is None else [bias]
-        self.streamed = any(part.device != self._device for part in parts)
-        return [] if self.streamed else [part.data_ptr() for part in parts]
+    def _locate(self, tensors: Sequence[Tensor]) -> list[int]:
+        self.streamed = any(tensor.device != self._device for tensor in tensors)
+        return [] if self.streamed else [tensor.data_ptr() for tensor in tensors]
 
 
-def is_streamed(layer: Layer, device: torch.device) -> bool:
-    with Pinned([layer], device) as pinned:
+def is_streamed(source: Source, device: torch.device) -> bool:
+    with Pinned([source], device) as pinned:
         return pinned.streamed
 
 
-class _NoRoom:
-    """An address range whose faults all fail, which is ComfyUI's cue to stream a layer instead of keeping it."""
-
-    def fault(self, address: int, size: int) -> None:
-        return None
-
-
-def kept_off_card(layers: Iterable[Layer]) -> AbstractContextManager[None]:
-    """Has an effect under dynamic VRAM only."""
-    return overriding("_v", ((layer, (_NoRoom(), *layer._v[1:])) for layer in layers if "_v" in vars(layer)))
-
-
 def was_loaded(layer: Layer) -> bool:
-    return getattr(layer, "_v_signature", None) is not None
+    return vars(layer).get("_v_signature") is not None
+
+
+def evict(patcher: Patcher, layers: Sequence[Layer]) -> None:
+    """Dynamic VRAM cannot evict single layers, so if any of these is on the card, the whole model goes."""
+    if any(map(was_loaded, layers)):
+        patcher.partially_unload(patcher.offload_device, 1e32)
+        for layer in layers:
+            vars(layer)["_v_signature"] = None

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Hashable
 from weakref import WeakValueDictionary
 
-import comfy.lora
-import comfy.model_management
-import comfy.model_patcher
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...kernels.formats import Format, Quantized, Weight
 from ...kernels.quantize import quantize
-from ..host.layers import Copy, Layer, is_quantized, stored_dtype
-from ..host.version import Patcher
+from ..host.modules import layer_at
+from ..host.patchers import companion, network, patched_weight
+from ..host.sampling import stop_if_cancelled
+from ..host.types import Patcher
+from .formats.converted import Copy
 
 
 class QwenFast8bitLayers(nn.ModuleList):
@@ -24,8 +24,7 @@ class Copies:
     def __init__(self, patcher: Patcher, formats: dict[str, Format]) -> None:
         logging.getLogger(__name__).info("Qwen Fast: converting %d layers to 8 bits.", len(formats))
         self.layers = {name: _convert(patcher, name, format) for name, format in formats.items()}
-        kind = type(patcher) if patcher.is_dynamic() else comfy.model_patcher.ModelPatcher
-        self.patcher = kind(QwenFast8bitLayers(self.layers.values()), patcher.load_device, patcher.offload_device)
+        self.patcher = companion(patcher, QwenFast8bitLayers(self.layers.values()))
 
 
 # MODELs with the same LoRAs share their copies.
@@ -41,20 +40,10 @@ def copies_for(patcher: Patcher, formats: dict[str, Format]) -> Copies:
 
 
 def _convert(patcher: Patcher, name: str, format: Format) -> Copy:
-    comfy.model_management.throw_exception_if_processing_interrupted()
-    layer = patcher.model.diffusion_model.get_submodule(name)
+    stop_if_cancelled()
+    layer = layer_at(network(patcher), name)
     matrix = patched_weight(patcher, name, layer, "weight")
     rows = Quantized(torch.empty_like(matrix, dtype=format.dtype), matrix.new_empty(len(matrix)), format)
     quantize.reference(matrix, rows)
     bias = None if layer.bias is None else patched_weight(patcher, name, layer, "bias").cpu()
-    return Copy(Weight(rows.data.cpu(), bias, rows.scale.cpu()))
-
-
-def patched_weight(patcher: Patcher, name: str, layer: Layer, part: str) -> Tensor:
-    """The file's values plus every LoRA, in fp32, whatever another clone has baked into the shared layer."""
-    key = f"diffusion_model.{name}.{part}"
-    source = patcher.backup[key].weight if key in patcher.backup else getattr(layer, part)
-    source = source.to(patcher.load_device)
-    source = source.dequantize() if is_quantized(source) else source.to(stored_dtype(layer, part, patcher.is_dynamic()))
-    values: Tensor = comfy.lora.calculate_weight(patcher.patches.get(key, []), source.to(torch.float32, copy=True), key)
-    return values
+    return Copy(Weight(rows.data.cpu(), bias, rows.scale.cpu()), format)

@@ -1,37 +1,105 @@
-"""Decides what each linear layer computes in."""
+"""One frozen decision for each linear layer: which module runs, in what arithmetic, and why not in a faster one."""
 
-from enum import Enum
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-import torch
+from ...kernels.backend import Refusal
+from ...kernels.formats import FP8_TYPES, ROTATION_GROUP, Format
+from ..host.layers import has_bias, stored_dtype
+from ..host.modules import is_plain
+from ..host.residency import Source
+from ..host.types import Layer
+from .formats import recognise
+from .formats.converted import Converted, Copy
+from .formats.protocol import Role, Use, WeightFormat
+from .policy import Policy
 
-from ...kernels.backend import Card
-from ...kernels.formats import FP8_TYPES, Format
-from ..host.layers import Storage
+REPLACED = Refusal(
+    "a linear layer has its own forward, such as a bypass LoRA's", "Load LoRAs with the ordinary Load LoRA node."
+)
+FOREIGN = Refusal(
+    "a linear layer has a format that only its own code reads, such as GGUF or nvfp4",
+    "A bf16, fp8 or int8 convrot file runs wholly on the fast path.",
+)
+OTHER_TYPE = Refusal("the weights are stored in another type than the model computes in")
+AS_STOCK = Refusal("stock's own 8-bit layers run, to keep its arithmetic", "Use mode fast with native_kernels on.")
+REPATCHED = Refusal(
+    "ComfyUI patches the weights during the run, as it does for hook LoRAs and for offloading without dynamic VRAM",
+    "Use ordinary LoRAs, and leave dynamic VRAM on.",
+)
 
 
-class Role(Enum):
-    IMAGE = "image"  # many rows, so bound by arithmetic
-    FRAGILE = "fragile"  # many rows, but the picture suffers when it is quantised
-    TEXT = "text"  # few rows, so bound by reading the weight
+@dataclass(frozen=True)
+class Decision:
+    original: Layer  # the model's own layer
+    role: Role
+    format: WeightFormat | None  # of `layer`
+    size: int = 0  # of the original's weight on the card, in bytes
+    copy: Copy | None = None
+    input_format: Format | None = None  # None keeps the input in 16 bits
+    few_rows: bool = False  # takes the kernel that is made for those
+    why_called: Refusal | None = None  # why the layer's own forward runs
+    why_16_bit: Refusal | None = None  # though the mode asks for 8
+    wants_copy: Format | None = None  # the format of a copy that would serve the mode better
+    rounds_to_8_bits: bool = False  # we or stock do, so the two may differ by that much
+    lora_in_16_bits: bool = False  # while it streams, its LoRA is not rounded into the 8-bit weight
+
+    @property
+    def layer(self) -> Layer:
+        """The one whose weights are read."""
+        return self.original if self.copy is None else self.copy
+
+    @property
+    def source(self) -> Source:
+        return Source(self.layer) if self.format is None else Source(self.layer, self.format.tensors)
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """Two decisions with one layout launch the same kernels, and differ only in addresses."""
+        arithmetic = self.format, self.input_format, self.few_rows, self.rounds_to_8_bits
+        return type(self.layer).__qualname__, *arithmetic, self.why_called, self.why_16_bit
+
+    def with_copy(self, copy: Copy) -> "Decision":
+        converted = replace(self, format=Converted(copy.format), copy=copy, input_format=copy.format)
+        return replace(converted, why_16_bit=None, wants_copy=None)
+
+    def patched_at_each_call(self, policy: Policy) -> "Decision":
+        """ComfyUI then hands over 16-bit weights, so quantising the input would only lose precision."""
+        if self.copy is not None or self.input_format is None:
+            return self
+        return replace(self, input_format=None, why_16_bit=REPATCHED if _wants_8_bits(policy, self.role) else None)
 
 
-class Choice(NamedTuple):
-    format: Format | None = None  # of the input; None keeps it in 16 bits
-    copy: bool = False  # whether that takes a converted copy of the weight
+def decide(policy: Policy, layer: Layer, role: Role, patched: bool, dynamic: bool) -> Decision:
+    """`patched` says that ComfyUI adds a LoRA or another patch to the weights, and `dynamic` how it loads them."""
+    format, wanted = recognise(layer, dynamic), _wants_8_bits(policy, role)
+    why_called = FOREIGN if format is None else _why_called(policy, layer, format, dynamic)
+    if why_called or format is None or policy.stock_arithmetic or policy.card is None:
+        why_16_bit = policy.why_no_kernels or why_called if wanted else None
+        return Decision(layer, role, format, why_called=why_called, why_16_bit=why_16_bit)
+
+    eight_bit = format.dtype.itemsize == 1
+    input_format, needs_copy = format.choose(Use(policy.mode, role, patched, policy.card))
+    # On a 16-bit weight cuBLAS is as fast as our kernel, which gains only by joining layers or by keeping rows apart.
+    pays = eight_bit or role is Role.MODULATION or (role is Role.TEXT_QKV and policy.fuse_text_qkv)
+    rounds = bool(input_format or format.stock_input or (patched and eight_bit))
+    size = layer.in_features * layer.out_features * format.dtype.itemsize
+    decision = Decision(layer, role, format, size, few_rows=pays and not role.many_rows, rounds_to_8_bits=rounds)
+    if needs_copy:
+        wants_copy = None if layer.in_features % ROTATION_GROUP else input_format
+        return replace(decision, wants_copy=wants_copy, why_16_bit=REPATCHED if wanted else None)
+    # Stock rounds a streamed layer's LoRA only if it multiplies in 8 bits. To round others would lose to stock.
+    keeps_lora = not format.stock_input or (policy.mode == "8bit" and format.dtype in FP8_TYPES)
+    return replace(decision, input_format=input_format, lora_in_16_bits=patched and eight_bit and keeps_lora)
 
 
-def choose(mode: str, stored: Storage, role: Role, patched: bool, gpu: Card) -> Choice:
-    """For the modes `fast` and `8bit`, on a card that runs our kernels."""
-    if stored.dtype == torch.int8:
-        return Choice(stored.stock_format)
-    if mode == "fast":
-        return Choice(stored.stock_format if role is not Role.TEXT and gpu.fp8 else None)
-    if patched and stored.dtype in FP8_TYPES:
-        # Rounding a LoRA back into fp8 buries it in noise. Rotated int8 has steps three times as fine.
-        return Choice(Format.ROTATED_INT8, copy=True)
-    if role is not Role.IMAGE or stored.protected:
-        return Choice()
-    if not gpu.fp8 or stored.dtype == torch.float8_e5m2:
-        return Choice(Format.ROTATED_INT8, copy=True)
-    return Choice(Format.FP8, copy=not stored.eight_bit)
+def _wants_8_bits(policy: Policy, role: Role) -> bool:
+    return policy.mode == "8bit" and role is Role.IMAGE
+
+
+def _why_called(policy: Policy, layer: Layer, format: WeightFormat, dynamic: bool) -> Refusal | None:
+    if not is_plain(layer):
+        return REPLACED
+    if policy.stock_arithmetic and not format.stock_is_dense:
+        return AS_STOCK
+    types = [format.dtype, *([stored_dtype(layer, "bias", dynamic)] if has_bias(layer) else [])]
+    return OTHER_TYPE if any(dtype != policy.dtype and dtype.itemsize > 1 for dtype in types) else None

@@ -8,10 +8,8 @@ import comfy.sd
 import comfy.utils
 import torch
 
-from . import config as loading_config
-from . import files as loading_files
-from . import layout as loading_layout
-from . import qkv as loading_qkv
+from ..host.types import Patcher
+from . import config, files, layout, qkv
 from .files import QUANTIZATION_KEY, CheckpointError, Metadata, Weights
 
 _MODEL_OPTIONS: dict[str, dict[str, Any]] = {
@@ -23,18 +21,18 @@ _MODEL_OPTIONS: dict[str, dict[str, Any]] = {
 _OLD_FP8_MARKER = "scaled_fp8"
 
 
-def load_model(path: str, weight_dtype: str = "default") -> Any:
+def load_model(path: str, weight_dtype: str = "default") -> Patcher:
     """The ModelPatcher for a single file, or for the set that a shard belongs to. It has no speed mode yet."""
     if weight_dtype not in _MODEL_OPTIONS:
         raise ValueError(f"There is no weight_dtype {weight_dtype!r}. Choose one of: {', '.join(_MODEL_OPTIONS)}.")
     return load_patcher(path, dict(_MODEL_OPTIONS[weight_dtype]))
 
 
-def load_patcher(path: str, model_options: dict[str, Any], disable_dynamic: bool = False) -> Any:
+def load_patcher(path: str, model_options: dict[str, Any], disable_dynamic: bool = False) -> Patcher:
     """Has the signature of `comfy.sd.load_diffusion_model`: ComfyUI calls it again for non-dynamic and GPU copies."""
     file = Path(path)
     weights, metadata, reference_method = read_checkpoint(file)
-    patcher = comfy.sd.load_diffusion_model_state_dict(
+    patcher: Patcher | None = comfy.sd.load_diffusion_model_state_dict(
         weights, model_options=model_options, metadata=metadata, disable_dynamic=disable_dynamic
     )
     if patcher is None:
@@ -47,14 +45,14 @@ def load_patcher(path: str, model_options: dict[str, Any], disable_dynamic: bool
 
 def read_checkpoint(file: Path) -> tuple[Weights, Metadata, str | None]:
     """Checked weights under ComfyUI's names, their metadata, and the reference method that config.json asks for."""
-    files = loading_files.file_set(file)
-    weights, metadata = loading_files.read(files)
+    shards = files.file_set(file)
+    weights, metadata = files.read(shards)
     weights, metadata = _transformer_weights(weights, metadata)
-    loading_layout.check_architecture(file, weights)
-    weights = loading_qkv.split_merged(file, weights)
-    loading_layout.check_complete(file, weights)
-    config = loading_config.find(file, sharded=len(files) > 1)
-    return weights, metadata, loading_config.apply(config, weights) if config else None
+    layout.check_architecture(file, weights)
+    weights = qkv.split_merged(file, weights)
+    layout.check_complete(file, weights)
+    found = config.find(file, sharded=len(shards) > 1)
+    return weights, metadata, config.apply(found, weights) if found else None
 
 
 def _transformer_weights(weights: Weights, metadata: Metadata) -> tuple[Weights, Metadata]:
@@ -62,7 +60,7 @@ def _transformer_weights(weights: Weights, metadata: Metadata) -> tuple[Weights,
 
     Formats kept in the metadata or in the old scaled-fp8 form then follow a layer when it is split.
     """
-    prefix = loading_layout.name_prefix(weights)
+    prefix = layout.name_prefix(weights)
     kept = {
         name.removeprefix(prefix): tensor
         for name, tensor in weights.items()

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from ..host.file_ranges import with_own_storage
 from .files import CheckpointError, Weights
 
 _MERGED = {
@@ -43,20 +44,4 @@ def _parts(parameter: str, tensor: torch.Tensor, rows: int) -> list[torch.Tensor
     tiled = parameter == "weight_scale" and tensor.element_size() == 1
     if tensor.shape[0] != rows or rows % (3 * _SCALE_TILE_ROWS if tiled else 3):
         return None
-    return [_with_own_storage(part) for part in tensor.contiguous().chunk(3)]
-
-
-def _with_own_storage(view: torch.Tensor) -> torch.Tensor:
-    """The same memory, as a tensor that fills its storage.
-
-    Dynamic VRAM reads a weight straight from its file, going by a file range noted on its storage, but only for a
-    tensor that fills that storage. A plain view would go the slow way, through the mapping and the page cache.
-    """
-    parent = view.untyped_storage()
-    start = int(view.storage_offset()) * view.element_size()
-    storage = parent[start : start + view.nbytes]
-    notes = dict(vars(parent))  # Among them, the references that keep the file mapped.
-    if (file_range := notes.get("_comfy_tensor_file_slice")) is not None:
-        notes["_comfy_tensor_file_slice"] = file_range._replace(offset=file_range.offset + start, size=view.nbytes)
-    vars(storage).update(notes)
-    return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+    return [with_own_storage(part) for part in tensor.contiguous().chunk(3)]

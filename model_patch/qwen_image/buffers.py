@@ -1,13 +1,14 @@
 """Lays out one call of the 20B model's block in the arena, where graphs can reach it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ...kernels.qk_norm_rope import Rope
-from ..host.version import Options
-from ..runtime.attention import Attention
-from ..runtime.context import Plan
+from ..host.modules import source_of
+from ..host.types import Options
+from ..runtime.attention import Attention, head_count
+from ..runtime.context import RunContext
 
 TEXT_STEP = 64  # rows; the text kernel's tile
 
@@ -38,20 +39,21 @@ class Stream(NamedTuple):
         return [(rows, table[block].split(1, dim=1)) for rows, table in self.tables]
 
 
-class Frame:
+class Buffers:
     """The joint sequence is [padding, text, image].
 
     With our own arithmetic the text is padded to a multiple of 64 rows, so that one set of graphs serves many prompts.
     The padding holds whatever was there. It is harmless: rows meet only in attention, which starts after it.
     """
 
-    def __init__(self, plan: Plan, model: Any, host: Any, call: Call, pads_text: bool, half_fma: bool) -> None:
-        arena, dtype, split = plan.arena, plan.dtype, call.timestep_zero_index
+    def __init__(self, context: RunContext, call: Call, pads_text: bool, half_fma: bool) -> None:
+        network, source = context.network, source_of(context.network)
+        arena, dtype, split = context.arena, context.policy.dtype, call.timestep_zero_index
         (batch, text_rows, width), image_rows = call.encoder_hidden_states.shape, call.hidden_states.shape[1]
         padding = -text_rows % TEXT_STEP if pads_text else 0
-        start, blocks, given = padding + text_rows, len(model.transformer_blocks), call.image_rotary_emb
+        start, blocks, given = padding + text_rows, len(network.transformer_blocks), call.image_rotary_emb
         rows = start + image_rows
-        self.key = (batch, start, image_rows, split, len(given), given.dtype, half_fma)
+        self.shapes = (batch, start, image_rows, split, len(given), given.dtype, half_fma)
         self.last_block = blocks - 1
 
         joint = arena.take("joint", (4, batch, rows, width), dtype)  # Q, K, V and the attention's output
@@ -62,7 +64,7 @@ class Frame:
         def stream(name: str, span: slice, tables: list[tuple[slice, Tensor]]) -> Stream:
             *qkv, attended = joint[:, :, span]
             x, update = (arena.take(part, attended.shape, dtype) for part in (name, f"{name} update"))
-            rope = Rope(table[:, span], host.apply_rope1, half_fma)
+            rope = Rope(table[:, span], source.apply_rope1, half_fma)
             return Stream(name == "text", x, update, tuple(qkv), attended, rope, tables)
 
         spans = [slice(None)] if split is None else [slice(split), slice(split, None)]
@@ -72,9 +74,11 @@ class Frame:
         )
         self.outputs = (self.text.x[:, padding:], self.image.x)
 
-        heads = model.transformer_blocks[0].attn.heads
+        heads = head_count(network)
         operands = joint[:, :, padding:].unbind()
-        self.attention = Attention(plan, host.optimized_attention_masked, heads, call.transformer_options, operands)
+        self.attention = Attention(
+            context, source.optimized_attention_masked, heads, call.transformer_options, operands
+        )
         self.mask = None
         if call.encoder_hidden_states_mask is not None:
             self.mask = joint.new_zeros(batch, 1, text_rows + image_rows)

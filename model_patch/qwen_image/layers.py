@@ -1,65 +1,85 @@
-"""Finds and plans the layers of the 20B model's blocks."""
+"""Finds the layers of the 20B model's blocks, and binds each block to its decisions."""
 
 from collections.abc import Iterator
-from itertools import product
-from typing import Any
+from typing import NamedTuple
+
+from torch import nn
 
 from ...kernels.backend import Refusal
-from ..host import modules as foreign
-from ..host import version as host
-from ..linear.decision import Role
-from ..linear.matmul import Linear
-from ..runtime.context import Plan, Stage
-from . import modulation
-from .block import Block, StreamLayers
+from ..host.modules import child
+from ..host.types import Layer, Transformer
+from ..linear.apply import why_called
+from ..linear.decision import Decision
+from ..linear.formats.protocol import Role
+from ..runtime.blocks import Block, Stage, bind_linears, find_layers, layer_name
+from ..runtime.context import RunContext
 
 TEXT_QKV = ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj")
-TEXT = (*TEXT_QKV, "attn.to_add_out", "txt_mlp.net.0.proj", "txt_mlp.net.2")
+TEXT_REST = ("attn.to_add_out", "txt_mlp.net.0.proj", "txt_mlp.net.2")
 IMAGE = ("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "img_mlp.net.0.proj", "img_mlp.net.2")
 TEXT_NORMS = ("attn.norm_added_q", "attn.norm_added_k", "txt_norm1", "txt_norm2")
 IMAGE_NORMS = ("attn.norm_q", "attn.norm_k", "img_norm1", "img_norm2")
+MODULATION = ("img_mod", "txt_mod")  # each a SiLU and a linear layer
 
 
-def roles(model: Any) -> Iterator[tuple[str, Role]]:
-    """Every block's linear layers but modulation."""
-    count = len(model.transformer_blocks)
-    for index, name in product(range(count), (*TEXT, *IMAGE)):
-        yield f"transformer_blocks.{index}.{name}", _role(name, index, count)
+class StreamLayers(NamedTuple):
+    qkv: tuple[Decision, Decision, Decision]
+    out: Decision
+    mlp_in: Decision
+    mlp_out: Decision
+    norm_q: Layer
+    norm_k: Layer
+    attention_eps: float
+    mlp_eps: float
+
+    @property
+    def after_attention(self) -> tuple[Decision, ...]:
+        return self.out, self.mlp_in, self.mlp_out
+
+    @property
+    def all_few_rows(self) -> bool:
+        return all(linear.few_rows for linear in (*self.qkv, *self.after_attention))
 
 
-def _role(name: str, index: int, count: int) -> Role:
-    if name in TEXT:
-        return Role.TEXT
+class Layers(NamedTuple):
+    text: StreamLayers
+    image: StreamLayers
+    pads_text: bool
+
+
+DualBlock = Block[Layers]
+
+
+def roles(network: Transformer) -> Iterator[tuple[str, Role]]:
+    count = len(network.transformer_blocks)
+    for number in range(count):
+        yield from ((layer_name(number, name), role) for name, role in _block_roles(number, count).items())
+        yield from ((layer_name(number, f"{stream}.1"), Role.MODULATION) for stream in MODULATION)
+
+
+def _block_roles(number: int, count: int) -> dict[str, Role]:
+    text = dict.fromkeys(TEXT_QKV, Role.TEXT_QKV) | dict.fromkeys(TEXT_REST, Role.TEXT)
     # Users report the MLP's second layer as the most sensitive. Keeping it in 16 bits at both ends costs under 1%.
-    return Role.FRAGILE if name == IMAGE[-1] and index in (0, count - 1) else Role.IMAGE
+    fragile = {IMAGE[-1]: Role.FRAGILE} if number in (0, count - 1) else {}
+    return text | dict.fromkeys(IMAGE, Role.IMAGE) | fragile
 
 
-def bind(plan: Plan, index: int, count: int, module: Any, forward: Any, home: str) -> Block | Refusal:
-    try:
-        own = [host.submodule(module, name) for name in (*TEXT, *IMAGE)]
-        norms = [host.submodule(module, name) for name in (*TEXT_NORMS, *IMAGE_NORMS)]
-    except KeyError as error:
-        return Refusal(f"ComfyUI's block has no {error}", host.UPDATE)
-    called_as_they_are = {*own, *(module._modules.get(stream) for stream in modulation.STREAMS)}
-    swapped = foreign.swapped_names(plan.patcher, f"transformer_blocks.{index}")
-    if refusal := foreign.structure_refusal(module, forward, called_as_they_are, home, swapped):
-        return refusal
-
-    fused = TEXT_QKV if plan.settings.fuse_text_qkv else ()
-    layers = [
-        plan.linear(f"transformer_blocks.{index}.{name}", layer, _role(name, index, count), name in fused)
-        for name, layer in zip((*TEXT, *IMAGE), own, strict=True)
-    ]
-    text, image = _stream(layers[:6], norms[:4]), _stream(layers[6:], norms[4:])
-    before = Stage.of([*text.qkv, *image.qkv], [*norms[:2], *norms[4:6]])
-    after = Stage.of([*layers[3:6], *layers[9:]])
-    kind = plan.engine.name_kind(tuple(layer.kind for layer in layers))
-    coarse = any(layer.coarse for layer in layers)
-    # Code that is not ours may look across rows, as a scale for a whole input does.
-    pads_text = not plan.stock_arithmetic and not any(layer.opaque for layer in layers[:6])
-    return Block(index, module, text, image, before, after, own, kind, coarse, pads_text)
+def bind(context: RunContext, number: int, module: nn.Module, forward: object) -> DualBlock | Refusal:
+    norms = find_layers(module, (*TEXT_NORMS, *IMAGE_NORMS))
+    if isinstance(norms, Refusal):
+        return norms
+    block_roles = _block_roles(number, len(context.network.transformer_blocks))
+    linears = bind_linears(context, number, module, forward, block_roles, [child(module, name) for name in MODULATION])
+    if isinstance(linears, Refusal):
+        return linears
+    text, image = _stream(linears[:6], norms[:4]), _stream(linears[6:], norms[4:])
+    before = Stage.of([*text.qkv, *image.qkv], [text.norm_q, text.norm_k, image.norm_q, image.norm_k])
+    after = Stage.of([*text.after_attention, *image.after_attention])
+    # Code that is not ours may look across rows, as a scale for a whole input does, and would see the padding.
+    pads_text = not context.policy.stock_arithmetic and not why_called(linears[:6])
+    return Block.of(context, number, module, Layers(text, image, pads_text), before, after)
 
 
-def _stream(layers: list[Linear], norms: list[Any]) -> StreamLayers:
-    (q, k, v, out, mlp_in, mlp_out), (norm_q, norm_k, first, second) = layers, norms
+def _stream(linears: list[Decision], norms: list[Layer]) -> StreamLayers:
+    (q, k, v, out, mlp_in, mlp_out), (norm_q, norm_k, first, second) = linears, norms
     return StreamLayers((q, k, v), out, mlp_in, mlp_out, norm_q, norm_k, first.eps, second.eps)

@@ -1,44 +1,72 @@
-"""Finds and plans the layers of Qwen-Image 2.1's blocks."""
+"""Finds the layers of Qwen-Image 2.1's blocks, and binds each block to its decisions."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import nn
 
 from ...kernels.backend import Refusal
-from ..host import modules as foreign
-from ..host import version as host
-from ..linear.decision import Role
-from ..runtime.context import Plan, Stage
-from .block import Block, Layers
+from ...kernels.formats import Format
+from ..host.modules import child, is_watched
+from ..host.types import Layer, Transformer
+from ..linear.decision import Decision
+from ..linear.formats.protocol import Role
+from ..runtime.attention import PREFERENCE
+from ..runtime.blocks import Block, Stage, bind_linears, find_layers, layer_name
+from ..runtime.context import RunContext
 
 ATTENTION = ("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0")
+OTHERS = ("attn", "attn.norm_q", "attn.norm_k", "img_norm1", "img_norm2")
 
 
-def _names(block: Any) -> tuple[str, ...]:
-    merged = "gate_up" in block.img_mlp._modules
-    return (*ATTENTION, *(("img_mlp.gate_up",) if merged else ("img_mlp.gate_layer", "img_mlp.proj")), "img_mlp.out")
+class Layers(NamedTuple):
+    qkv: tuple[Decision, ...]
+    out: Decision
+    mlp_in: tuple[Decision, ...]  # `gate_up`, or `gate_layer` and `proj`
+    mlp_out: Decision
+    attn: nn.Module
+    norm_q: Layer
+    norm_k: Layer
+    attention_eps: float
+    mlp_eps: float
+
+    def for_prefix(self) -> "Layers":
+        """Prefix keys suffer most from fp8 inputs, and are computed once, so their inputs stay in 16 bits."""
+
+        def widened(linear: Decision) -> Decision:
+            format = None if linear.input_format is Format.FP8 else linear.input_format
+            return replace(linear, input_format=format, why_16_bit=None)
+
+        qkv, mlp_in = (tuple(map(widened, linears)) for linears in (self.qkv, self.mlp_in))
+        return self._replace(qkv=qkv, out=widened(self.out), mlp_in=mlp_in, mlp_out=widened(self.mlp_out))
 
 
-def roles(model: Any) -> Iterator[tuple[str, Role]]:
-    for index, block in enumerate(model.transformer_blocks):
-        for name in _names(block):
-            yield f"transformer_blocks.{index}.{name}", Role.IMAGE
+SingleBlock = Block[Layers]
 
 
-def bind(plan: Plan, index: int, module: Any, home: str) -> Block | Refusal:
-    try:
-        own = {name: host.submodule(module, name) for name in _names(module)}
-        attn, eps = module.attn, (module.img_norm1.eps, module.img_norm2.eps)
-    except (KeyError, AttributeError) as error:
-        return Refusal(f"ComfyUI's block has changed ({error!r})", host.UPDATE)
-    if foreign.is_watched(module):
+def roles(network: Transformer) -> Iterator[tuple[str, Role]]:
+    """Modulation is not among them: one small layer serves all blocks."""
+    for number, block in enumerate(network.transformer_blocks):
+        yield from ((layer_name(number, name), role) for name, role in _block_roles(block).items())
+
+
+def _block_roles(block: nn.Module) -> dict[str, Role]:
+    merged = not isinstance(find_layers(block, ["img_mlp.gate_up"]), Refusal)
+    mlp_in = ("img_mlp.gate_up",) if merged else ("img_mlp.gate_layer", "img_mlp.proj")
+    return dict.fromkeys((*ATTENTION, *mlp_in, "img_mlp.out"), Role.IMAGE)
+
+
+def bind(context: RunContext, number: int, module: nn.Module) -> SingleBlock | Refusal:
+    others = find_layers(module, OTHERS)
+    if isinstance(others, Refusal):
+        return others
+    if is_watched(module):  # our loop never calls the block, so its hooks would not run
         return Refusal("another node pack has hooked the block", "Remove the node that hooks it.")
-    called_as_they_are = {*own.values(), attn._modules.get("comfy_attention")}
-    swapped = foreign.swapped_names(plan.patcher, f"transformer_blocks.{index}")
-    if refusal := foreign.structure_refusal(module, module.forward, called_as_they_are, home, swapped):
-        return refusal
-    planned = [plan.linear(f"transformer_blocks.{index}.{name}", layer, Role.IMAGE) for name, layer in own.items()]
-    layers = Layers(tuple(planned[:3]), planned[3], tuple(planned[4:-1]), planned[-1])
-    kind, coarse = plan.engine.name_kind(tuple(layer.kind for layer in planned)), any(layer.coarse for layer in planned)
-    return Block(
-        index, attn, layers, eps, Stage.of(planned[:3]), Stage.of(planned[3:]), list(own.values()), kind, coarse
-    )
+    attn, norm_q, norm_k, first, second = others
+    linears = bind_linears(context, number, module, module.forward, _block_roles(module), [child(attn, PREFERENCE)])
+    if isinstance(linears, Refusal):
+        return linears
+    q, k, v, out, *mlp_in, mlp_out = linears
+    layers = Layers((q, k, v), out, tuple(mlp_in), mlp_out, attn, norm_q, norm_k, first.eps, second.eps)
+    return Block.of(context, number, module, layers, Stage.of(linears[:3]), Stage.of(linears[3:]))

@@ -4,14 +4,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import comfy.model_management
 import torch
 from torch import Tensor
 
 from ...kernels.backend import Refusal
 from ...kernels.formats import rotate
 from ...kernels.quantize import SCALE_FLOOR
-from ..host.version import Patcher
+from ..host.memory import free_memory, page_lock, page_unlock
+from ..host.types import Patcher
+from ..report.counters import Report
 
 MOST_CONDITIONS = 8
 LEVELS = {"int8": 127, "int4": 7}
@@ -73,10 +74,10 @@ class Entry:
 class PrefixCache:
     """Lasts for one run."""
 
-    def __init__(self, patcher: Patcher, notes: list[str]) -> None:
-        self._patcher, self._device, self._notes = patcher, patcher.load_device, notes
+    def __init__(self, patcher: Patcher, report: Report) -> None:
+        self._patcher, self._device, self._report = patcher, patcher.load_device, report
         self._entries: list[tuple[Condition, Entry]] = []
-        self._pinned: list[Tensor] = []
+        self._locked: list[Tensor] = []
 
     def find(self, condition: Condition) -> Entry | None:
         filled = ((known, entry) for known, entry in self._entries if entry.table is not None)
@@ -90,31 +91,30 @@ class PrefixCache:
             return TOO_MANY
         levels = LEVELS.get(options.get("dtype", "default"))
         size = math.prod(shape) * {None: dtype.itemsize, 127: 1, 7: 0.5}[levels]
-        device = self._home_for(size, options.get("device", "auto"))
+        device = self._device_for(size, options.get("device", "auto"))
         if device is None:
             return NO_ROOM
         entry = Entry(shape, dtype, device, levels)
         if device != self._device:
-            self._notes.append("The prefix cache is in host memory, and is copied to the card at every step.")
-            if comfy.model_management.pin_memory(entry.data):
-                self._pinned.append(entry.data)
+            self._report.note("The prefix cache is in host memory, and is copied to the card at every step.")
+            if page_lock(entry.data):
+                self._locked.append(entry.data)
         self._entries.append((condition._replace(tensors=[x.clone() for x in condition.tensors]), entry))
         return entry
 
-    def _home_for(self, size: float, wanted: str) -> torch.device | None:
-        host, free = torch.device("cpu"), comfy.model_management.get_free_memory
-        card: torch.device = self._device
+    def _device_for(self, size: float, wanted: str) -> torch.device | None:
+        cpu, card = torch.device("cpu"), self._device
         if wanted == "gpu":  # the patcher also counts what evicting weights would free
             return card if self._patcher.get_free_memory(card) > 1.25 * size else None
-        if wanted != "cpu" and free(card) > 3 * size:
+        if wanted != "cpu" and free_memory(card) > 3 * size:
             return card
-        return host if free(host) > 2 * size else None
+        return cpu if free_memory(cpu) > 2 * size else None
 
     def free(self) -> None:
-        if self._pinned:
+        if self._locked:
             torch.cuda.synchronize(self._device)  # a copy may still be reading them
-        while self._pinned:
-            comfy.model_management.unpin_memory(self._pinned.pop())
+        while self._locked:
+            page_unlock(self._locked.pop())
         for _, entry in self._entries:  # a failed run's traceback may still hold the entries
             entry.data, entry.scale, entry.table = torch.empty(0), None, None
         self._entries.clear()

@@ -1,11 +1,16 @@
 """The features that the status names, and which of them a choice of settings leaves out."""
 
+from ...kernels.backend import Refusal
 from ..settings import Settings
 
 CORE = ("text_qkv", "norm_modulate", "qk_norm_rope", "residual_gate", "cuda_graph")
 TRITON = (*CORE[:4], "text_linear", "weight_upcast", "quantize", "gemm_8bit", "swiglu")
 ROUNDING = ("text_qkv", "fused_gelu", "attention")  # these move rounding
 SHOWN_WHEN_OFF = (*ROUNDING, "prefix_cache")
+
+
+def fallback(refusal: Refusal) -> dict[str, str]:
+    return {"state": "fallback", "reason": refusal.reason} | ({"fix": refusal.fix} if refusal.fix else {})
 
 
 def left_out(settings: Settings) -> dict[str, str]:

@@ -1,19 +1,17 @@
-"""The first-use check: our output against the host's own, on the user's card, weights and ComfyUI."""
+"""The first-use check: our output against ComfyUI's own, on the user's card, weights and ComfyUI."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager
 
-import comfy.model_management
 import torch
 from torch import Tensor
 
 from ...kernels.backend import Refusal, is_out_of_memory
-from ...kernels.dispatch import Tally
-from ..host.layers import Layer, storage
-from ..host.overrides import overriding
+from ..host import overrides
+from ..host.sampling import is_cancel
 from ..host.version import UPDATE
-from .context import Plan
+from ..linear.decision import Decision
+from ..linear.formats import recognise
+from .context import RunContext
 
 Outputs = Sequence[Tensor]
 
@@ -30,55 +28,51 @@ def distance(ours: Tensor, stock: Tensor, given: Tensor) -> float:
     return float(sizes[0] / max(sizes[1], 1e-30))
 
 
-def _unclamped(layers: Sequence[Layer]) -> AbstractContextManager[None]:
-    """A weight function makes stock multiply in 16 bits. Its own 8-bit path clips large inputs, and ours must not."""
-    quantizing = [layer for layer in layers if (stored := storage(layer)) and stored.stock_format]
-    return overriding("weight_function", [(layer, layer.weight_function or [lambda w: w]) for layer in quantizing])
-
-
 def first_use(
-    plan: Plan,
-    kind: Hashable,
+    context: RunContext,
+    key: Hashable,
+    linears: Sequence[Decision],
     given: Callable[[], Outputs],
     ours: Callable[[], Outputs],
     stock: Callable[[], Outputs],
-    layers: Sequence[Layer],
-    eight_bit: bool,
 ) -> Outputs | Refusal:
-    """Runs both and records the verdict on `kind`. Returns our outputs if they stand.
+    """Runs both, and records the verdict under `key`. Returns our outputs if they stand.
 
     `given` returns what the outputs would be if the checked blocks added nothing. All three callables must return
-    tensors that the others leave alone. `layers` are the host's.
+    tensors that the others leave alone.
     """
-    tally: Tally = Counter()
+    verdicts, eight_bit = context.state.verdicts, any(linear.rounds_to_8_bits for linear in linears)
     try:
-        with plan.ops.counting_into(tally):
+        with context.report.withheld() as tally:
             outputs = ours()
     except Exception as error:
-        if is_out_of_memory(error) or isinstance(error, comfy.model_management.InterruptProcessingException):
+        if is_out_of_memory(error) or is_cancel(error):
             raise
         stock()  # if the input is at fault, this raises the error that the user would get without us
-        failure = plan.engine.verdicts[kind] = Refusal(f"the fast block failed ({error!r})", UPDATE)
+        failure = verdicts[key] = Refusal(f"the fast block failed ({error!r})", UPDATE)
         return failure
 
-    with plan.checking():
-        with _unclamped([] if plan.stock_arithmetic or not eight_bit else layers):
+    # Stock's 8-bit product clips large inputs and ours does not, so the yardstick is its 16-bit one.
+    originals = [linear.original for linear in linears] if eight_bit else []
+    clipping = [layer for layer in originals if (format := recognise(layer)) and format.stock_input]
+    with context.checking():
+        with overrides.multiplied_in_16_bits(clipping):
             expected = stock()
         if all(bool(x.isfinite().all()) for x in expected):  # else there is nothing to judge by
             # A LoRA on an 8-bit layer is rounded only after the call that loads it, so a second try may agree.
-            verdict = _verdict(plan, outputs, expected, given(), eight_bit)
-            plan.engine.verdicts[kind] = verdict and _verdict(plan, ours(), expected, given(), eight_bit)
-    if refusal := plan.engine.verdicts.get(kind):
+            verdict = _verdict(context, outputs, expected, given(), eight_bit)
+            verdicts[key] = verdict and _verdict(context, ours(), expected, given(), eight_bit)
+    if refusal := verdicts.get(key):
         return refusal
-    plan.ops.add(tally)
+    context.report.add(tally)
     return outputs
 
 
-def _verdict(plan: Plan, ours: Outputs, stock: Outputs, given: Outputs, coarse: bool) -> Refusal | None:
-    if plan.settings.mode == "exact":
+def _verdict(context: RunContext, ours: Outputs, stock: Outputs, given: Outputs, eight_bit: bool) -> Refusal | None:
+    if context.policy.mode == "exact":
         same = all(torch.equal(a, b) for a, b in zip(ours, stock, strict=True))
         return None if same else Refusal("the first-use check found bits that differ from stock's", UPDATE)
-    tolerance = TOLERANCE_8_BIT if coarse else TOLERANCE_16_BIT
+    tolerance = TOLERANCE_8_BIT if eight_bit else TOLERANCE_16_BIT
     for outputs in zip(ours, stock, given, strict=True):
         if not (found := distance(*outputs)) <= tolerance:  # written so that NaN fails
             return Refusal(f"the first-use check found a difference of {found:.1%} from stock", UPDATE)

@@ -1,11 +1,11 @@
 import pytest
 import torch
-from kernel_cases import DEVICE, HALVES, ON_GPU, error, needs_triton, noise, poisoned, run_native
+from kernel_cases import DEVICE, HALVES, ON_GPU, error, noise, poisoned, run_native
 
 from qwen_fast.kernels.attention import attention
 from qwen_fast.kernels.backend import card
 
-pytestmark = [needs_triton, pytest.mark.skipif(ON_GPU and not card(DEVICE).hopper, reason="needs a Hopper card")]
+pytestmark = [pytest.mark.kernels, pytest.mark.skipif(ON_GPU and not card(DEVICE).hopper, reason="needs a Hopper card")]
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (128, 128), (130, 261)])

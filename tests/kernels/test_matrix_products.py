@@ -1,6 +1,6 @@
 import pytest
 import torch
-from kernel_cases import HALVES, ON_GPU, error, needs_triton, noise, poisoned, quantized, quantized_weight, run_native
+from kernel_cases import HALVES, ON_GPU, error, noise, poisoned, quantized, quantized_weight, run_native
 
 from qwen_fast.kernels import gemm_8bit as gemm_module
 from qwen_fast.kernels.backend import Card
@@ -8,7 +8,7 @@ from qwen_fast.kernels.formats import FP8_TYPES, Format, Quantized, Weight
 from qwen_fast.kernels.gemm_8bit import gemm_8bit
 from qwen_fast.kernels.text_linear import text_linear, text_qkv
 
-pytestmark = needs_triton
+pytestmark = pytest.mark.kernels
 WIDTH = 3072 if ON_GPU else 256
 
 

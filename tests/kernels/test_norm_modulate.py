@@ -8,7 +8,6 @@ from kernel_cases import (
     QUANTISING_ERROR,
     empty_quantized,
     error,
-    needs_triton,
     noise,
     poisoned,
     run_native,
@@ -18,7 +17,7 @@ from qwen_fast.kernels.formats import Format, rotate
 from qwen_fast.kernels.norm_modulate import norm_modulate
 from qwen_fast.kernels.residual_gate import Gated
 
-pytestmark = needs_triton
+pytestmark = pytest.mark.kernels
 
 
 def both(x, gated, round_product=False, shifted=True):

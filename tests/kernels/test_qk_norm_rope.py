@@ -2,11 +2,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import HALVES, error, needs_triton, noise, poisoned, rope_table, run_native
+from kernel_cases import HALVES, error, noise, poisoned, rope_table, run_native
 
 from qwen_fast.kernels.qk_norm_rope import HeadNorms, Prefix, Rope, qk_norm_rope
 
-pytestmark = needs_triton
+pytestmark = pytest.mark.kernels
 
 
 def both(joint, span, rope):

@@ -1,13 +1,13 @@
 import pytest
 import torch
-from kernel_cases import HALVES, QUANTISING_ERROR, empty_quantized, error, needs_triton, noise, poisoned, run_native
+from kernel_cases import HALVES, QUANTISING_ERROR, empty_quantized, error, noise, poisoned, run_native
 
 from qwen_fast.kernels.formats import FP8_TYPES, Format, Weight, rotate
 from qwen_fast.kernels.quantize import quantize
 from qwen_fast.kernels.swiglu import swiglu
 from qwen_fast.kernels.upcast import upcast
 
-pytestmark = needs_triton
+pytestmark = pytest.mark.kernels
 
 
 def restored(out):

@@ -2,11 +2,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kernel_cases import GATE_LAYOUTS, HALVES, gate_case, needs_triton, noise, run_native
+from kernel_cases import GATE_LAYOUTS, HALVES, gate_case, noise, run_native
 
 from qwen_fast.kernels.residual_gate import Gated, residual_gate
 
-pytestmark = needs_triton
+pytestmark = pytest.mark.kernels
 
 
 def eager(residual, update, gate, round_product):

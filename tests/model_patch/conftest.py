@@ -1,6 +1,11 @@
 import comfy.model_management
 import pytest
+import stand_ins
 import torch
+from kernel_cases import INTERPRETED
+
+from qwen_fast.model_patch.graphs import store
+from qwen_fast.model_patch.runtime import context
 
 
 @pytest.fixture(autouse=True)
@@ -8,3 +13,11 @@ def _as_the_server_runs_nodes():
     with torch.inference_mode():
         yield
     comfy.model_management.interrupt_current_processing(False)
+
+
+@pytest.fixture(autouse=True)
+def _graphs_in_the_interpreter(monkeypatch):
+    if INTERPRETED:
+        monkeypatch.setattr(store, "Recorder", stand_ins.Recorder)
+        monkeypatch.setattr(context, "vendor_refusal", lambda device: None)
+        monkeypatch.setattr(context.RunContext, "has_room_to_allocate", lambda self: True)

@@ -20,6 +20,7 @@ def narrow(blocks=2, **options):
 
 def assert_matches(mode, actual, expected, tolerance=CLOSE):
     found = error(actual, expected)
+    print(f"error {found:.4f} of {tolerance}")  # `-rP` shows it
     assert torch.equal(actual, expected) if mode == "exact" else found <= tolerance, f"{mode} is {found:.2%} off"
 
 

@@ -1,19 +1,16 @@
 """Operands and measures that the kernel tests share."""
 
-import pytest
 import torch
 
 from qwen_fast.kernels.backend import INTERPRETED
 from qwen_fast.kernels.dispatch import Dispatcher
 from qwen_fast.kernels.formats import Format, Quantized, Weight
 from qwen_fast.kernels.quantize import quantize
+from qwen_fast.model_patch.report.counters import Report
 
 ON_GPU = torch.cuda.is_available() and not INTERPRETED
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 HALVES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]  # the interpreter truncates to bf16
-needs_triton = pytest.mark.skipif(
-    not (ON_GPU or INTERPRETED), reason="needs a GPU; test_interpreter.py runs this in Triton's interpreter"
-)
 
 
 def noise(*shape, dtype=torch.float16, scale=1.0, device=DEVICE):
@@ -29,9 +26,9 @@ def error(actual, expected):
 
 
 def run_native(operation, *args):
-    dispatcher = Dispatcher()
-    dispatcher.run(operation, *args)
-    assert dispatcher.tally == {(operation.feature, None): 1}
+    report = Report()
+    Dispatcher(report, {}).run(operation, *args)
+    assert report.tally == {(operation.feature, None): 1}
 
 
 def empty_quantized(shape, format):
@@ -65,5 +62,5 @@ def gate_case(layout, dtype, batch=2, rows=37, width=200, device=DEVICE):
 
 
 GATE_LAYOUTS = ["full", "row", "token", "transposed-row"]
-# Half a step of each format, relative to a Gaussian row. The interpreter rounds fp8 a little worse than a card.
-QUANTISING_ERROR = {Format.FP8: 0.03 if ON_GPU else 0.2, Format.INT8: 0.012, Format.ROTATED_INT8: 0.012}
+# Half a step of each format, relative to a Gaussian row.
+QUANTISING_ERROR = {Format.FP8: 0.03, Format.INT8: 0.012, Format.ROTATED_INT8: 0.012}

@@ -12,13 +12,14 @@ from qwen_fast.tools.seeded import seeded_conditioning, seeded_latent, seeded_mo
 NATIVE = ON_GPU or INTERPRETED
 CONTEXT = 64
 HEADS = 4 if ON_GPU else 2
+HALF = torch.float16 if INTERPRETED else torch.bfloat16  # the interpreter cannot round to bf16
+BRIEF = {"size": (48, 32), "steps": 3, "cfg": 1.0}  # a job that the interpreter does in seconds
 KERNELS = ("norm_modulate", "qk_norm_rope", "residual_gate")
 
 
 @torch.inference_mode()
 def model(blocks=2, **options):
-    """bf16 as on users' cards, except in Triton's interpreter, which cannot round to it."""
-    options.setdefault("dtype", torch.float16 if INTERPRETED else torch.bfloat16)
+    options.setdefault("dtype", HALF)
     return seeded_model(blocks, HEADS, context_dim=CONTEXT, **options)
 
 
@@ -54,12 +55,11 @@ def states(patcher):
 
 
 def assert_fast_path(patcher, graphs=True):
-    """Every block was ours, on native kernels and graphs where there is a card."""
+    """Every block was ours, on native kernels and graphs where there is a card or the interpreter."""
     status = last_status(patcher)
     assert status["blocks"]["pack"] > 0, status
     assert status["blocks"]["stock"] == 0, status
-    if not INTERPRETED:
-        assert all(states(patcher)[name] == ("active" if ON_GPU else "fallback") for name in KERNELS), status
-    if ON_GPU and graphs:
+    assert all(states(patcher)[name] == ("active" if NATIVE else "fallback") for name in KERNELS), status
+    if NATIVE and graphs:
         assert states(patcher)["cuda_graph"] == "active", status
         assert status["graphs"]["replays"] > 0, status

@@ -5,6 +5,7 @@ import uuid
 
 import pytest
 import torch
+from comparing import assert_matches
 
 from qwen_fast.tools.seeded import write_lora_file
 from qwen_fast.tools.server.client import PromptError
@@ -59,7 +60,7 @@ def test_speed_mode_works_between_stock_nodes(client, workflow, stock):
 @pytest.mark.parametrize(("mode", "tolerance"), [("off", 0), ("exact", 0), ("fast", 0.03), ("8bit", 0.2)])
 def test_each_mode_keeps_its_promise(client, workflow, stock, mode, tolerance):
     result = client.run(workflow(mode))
-    assert (latent_of(result) - stock).norm() <= tolerance * stock.norm()
+    assert_matches(mode, latent_of(result), stock, tolerance)
     status = result.status("status")
     assert status["mode"] == mode
     assert (status["blocks"]["pack"] > 0) == (mode != "off")

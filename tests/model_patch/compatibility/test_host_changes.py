@@ -4,14 +4,14 @@ import logging
 import types
 import uuid
 
-import comfy.ldm.qwen_image.model as home
+import comfy.ldm.qwen_image.model as source
 import comfy.lora
 import pytest
 import torch
 from comparing import MODES, assert_stock_ran, leave_to_stock, narrow
 from sampling import assert_fast_path, moded, sample, text
 
-Block = home.QwenImageTransformerBlock
+Block = source.QwenImageTransformerBlock
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def plain():
 
 def as_comfyuis_own(function, namespace=None):
     """The function as if ComfyUI's source held it, and not another pack's."""
-    namespace = namespace or vars(home)
+    namespace = namespace or vars(source)
     return types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
 
 
@@ -46,13 +46,13 @@ def test_changed_arithmetic_is_caught_on_first_use(monkeypatch, plain):
 
 
 def test_a_change_to_masks_alone_is_caught_when_the_first_mask_comes(monkeypatch):
-    forward = home.Attention.forward
+    forward = source.Attention.forward
 
     def newer(self, encoder_hidden_states_mask, **kwargs):
         mask = None if encoder_hidden_states_mask is None else encoder_hidden_states_mask.flip(-1)
         return forward(self, encoder_hidden_states_mask=mask, **kwargs)
 
-    monkeypatch.setattr(home.Attention, "forward", as_comfyuis_own(newer))
+    monkeypatch.setattr(source.Attention, "forward", as_comfyuis_own(newer))
     stock, masked = narrow(), [text(tokens, masked=4) for tokens in (9, 6)]
     for mode in MODES:
         ours = moded(stock, mode)
@@ -69,8 +69,8 @@ def test_a_removed_function(monkeypatch):
 
 @pytest.mark.parametrize("name", ["apply_rope1", "optimized_attention_masked"])
 def test_a_name_that_the_models_module_no_longer_imports(monkeypatch, name):
-    monkeypatch.setattr(home.Attention, "forward", as_comfyuis_own(home.Attention.forward, dict(vars(home))))
-    monkeypatch.delattr(home, name)
+    monkeypatch.setattr(source.Attention, "forward", as_comfyuis_own(source.Attention.forward, dict(vars(source))))
+    monkeypatch.delattr(source, name)
     leave_to_stock(narrow(), name)
 
 
@@ -78,10 +78,10 @@ def test_a_renamed_layer(monkeypatch):
     stock = narrow()
     for block in stock.model.diffusion_model.transformer_blocks:
         block.attn.add_module("text_out", block.attn._modules.pop("to_add_out"))
-    forward = as_comfyuis_own(home.Attention.forward)
+    forward = as_comfyuis_own(source.Attention.forward)
     names = tuple("text_out" if name == "to_add_out" else name for name in forward.__code__.co_names)
     forward.__code__ = forward.__code__.replace(co_names=names)
-    monkeypatch.setattr(home.Attention, "forward", forward)
+    monkeypatch.setattr(source.Attention, "forward", forward)
     leave_to_stock(stock, "to_add_out")
 
 

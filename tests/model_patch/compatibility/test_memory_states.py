@@ -13,7 +13,7 @@ from offloading import DYNAMIC, room_for
 from sampling import NATIVE, assert_fast_path, moded, sample, states, text
 from stock_nodes import lora_file, with_lora
 
-from qwen_fast.model_patch.runtime.state import find_engine
+from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION
 
@@ -167,10 +167,10 @@ def test_unloading_gives_back_all_scratch_memory_and_graphs(mode):
     ours = moded(load(lora=False), mode)
     for side in (32, 96, 64):
         sample(ours, size=(side, side), cfg=1.0)
-    engine = find_engine(ours.model.diffusion_model)
-    assert engine.arena.size > 0
+    state = find_state(ours.model.diffusion_model)
+    assert state.arena.size > 0
     comfy.model_management.unload_all_models()
-    assert (engine.arena.size, len(engine.graphs)) == (0, 0)
+    assert (state.arena.size, len(state.graphs)) == (0, 0)
 
 
 SECOND_TREES = {
@@ -192,7 +192,7 @@ def test_a_second_module_tree_runs_on_its_own_weights(mode, kind):
         assert_matches(mode, sample(second), expected)
         assert_fast_path(second)
         assert torch.equal(sample(first), plain)
-    assert find_engine(first.model.diffusion_model) is not find_engine(second.model.diffusion_model)
+    assert find_state(first.model.diffusion_model) is not find_state(second.model.diffusion_model)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -209,4 +209,4 @@ def test_a_multi_gpu_clone_runs_our_block_on_its_worker_thread(monkeypatch, mode
     for _ in range(2):
         assert_matches(mode, sample(ours), expected)
         assert_fast_path(ours, graphs=False)
-    assert find_engine(clone.model.diffusion_model).arena.size > 0
+    assert find_state(clone.model.diffusion_model).arena.size > 0

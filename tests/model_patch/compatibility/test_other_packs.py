@@ -13,7 +13,7 @@ from sampling import NATIVE, assert_fast_path, moded, sample
 from stock_nodes import lora_file, node, with_lora
 
 from qwen_fast.model_patch.attach import for_sampling
-from qwen_fast.model_patch.runtime import placement
+from qwen_fast.model_patch.host import memory
 from qwen_fast.model_patch.status import last_status
 
 BLOCKS = 3
@@ -225,4 +225,4 @@ def test_the_sampler_follows_a_model_that_was_patched_in_place():
 
 def test_a_model_that_another_pack_leaked_does_not_stop_the_placement(monkeypatch):
     monkeypatch.setattr(comfy.model_management, "loaded_models", lambda: [None])
-    assert placement._room(comfy.model_management.get_torch_device()) > 0
+    assert memory.room(comfy.model_management.get_torch_device()) > 0

@@ -4,18 +4,18 @@ import pytest
 import torch
 from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
-from qwen_fast.model_patch.graphs import store as graphs
+from qwen_fast.model_patch.graphs import store
 from qwen_fast.model_patch.graphs.capture import Recorder
-from qwen_fast.model_patch.qwen_image import block as dual_block
-from qwen_fast.model_patch.runtime.state import find_engine
+from qwen_fast.model_patch.qwen_image import block
+from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import seeded_lora
 
 pytestmark = pytest.mark.gpu
 
 
-def engine(patcher):
-    return find_engine(patcher.model.diffusion_model)
+def state(patcher):
+    return find_state(patcher.model.diffusion_model)
 
 
 @pytest.mark.parametrize("native", [True, False])
@@ -32,14 +32,14 @@ def test_replay_equals_no_replay_for_both_cfg_passes(mode, native):
 
 
 def test_thirty_prompt_lengths_keep_a_bounded_number_of_graphs(monkeypatch):
-    monkeypatch.setattr(graphs, "KEPT", 24)
+    monkeypatch.setattr(store, "KEPT", 24)
     stock = model()
     ours = moded(stock, "exact")
     results = []
     for tokens in range(7, 37):
         results.append(sample(ours, text(tokens)))
         assert_fast_path(ours)
-        assert len(engine(ours).graphs) <= 24
+        assert len(state(ours).graphs) <= 24
     assert all(torch.equal(sample(stock, text(7 + index)), result) for index, result in enumerate(results))
 
 
@@ -61,18 +61,18 @@ def test_graphs_follow_loras_and_unloading():
         assert_fast_path(ours[turn % 2])
         if turn == 3:
             comfy.model_management.unload_all_models()
-            assert (engine(stock).arena.size, len(engine(stock).graphs)) == (0, 0)
+            assert (state(stock).arena.size, len(state(stock).graphs)) == (0, 0)
 
 
 def during_capture(monkeypatch, action):
-    feed_forward = dual_block._feed_forward
+    feed_forward = block._feed_forward
 
     def disturbed(*args):
         feed_forward(*args)
         if torch.cuda.is_current_stream_capturing():
             action()
 
-    monkeypatch.setattr(dual_block, "_feed_forward", disturbed)
+    monkeypatch.setattr(block, "_feed_forward", disturbed)
 
 
 def fail_holding_a_tensor():
@@ -132,8 +132,8 @@ def test_an_fp8_file_with_a_lora_captures_right_after_an_unload():
 
 def test_norm_weights_of_another_type_stay_on_kernels_and_graphs():
     stock = model(format="fp8")
-    for block in stock.model.diffusion_model.transformer_blocks:
-        for norm in (block.attn.norm_q, block.attn.norm_added_k):
+    for module in stock.model.diffusion_model.transformer_blocks:
+        for norm in (module.attn.norm_q, module.attn.norm_added_k):
             norm.weight = torch.nn.Parameter(norm.weight.float(), requires_grad=False)
             norm.weight_comfy_model_dtype = torch.float32
     expected, ours = sample(moded(stock, cuda_graphs=False)), moded(stock)

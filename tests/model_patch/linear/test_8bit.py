@@ -6,20 +6,23 @@ from kernel_cases import error
 from offloading import room_for
 from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
+from qwen_fast.kernels import backend
 from qwen_fast.kernels.backend import Card
 from qwen_fast.kernels.formats import Format, rotate
-from qwen_fast.model_patch.host.layers import Storage
+from qwen_fast.model_patch.host import memory
+from qwen_fast.model_patch.host.patchers import patched_weight
 from qwen_fast.model_patch.host.residency import was_loaded
-from qwen_fast.model_patch.linear import copies as eight_bit
-from qwen_fast.model_patch.linear import decision as precision
-from qwen_fast.model_patch.linear.decision import Choice, Role
-from qwen_fast.model_patch.runtime import context as plan
-from qwen_fast.model_patch.runtime import placement
+from qwen_fast.model_patch.linear import copies
+from qwen_fast.model_patch.linear.formats.dense import Dense
+from qwen_fast.model_patch.linear.formats.fp8 import Fp8
+from qwen_fast.model_patch.linear.formats.int8 import Int8
+from qwen_fast.model_patch.linear.formats.protocol import Choice, Role, Use
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION, TEXT_QKV, seeded_lora
 
 ADA, AMPERE = Card((8, 9), 128), Card((8, 6), 82)
-FP8 = torch.float8_e4m3fn
+# Of one forward through six blocks, against bf16 weights. Each is about a quarter above what an H100 gives.
+LARGEST_ERROR = {"bf16": 0.029, "fp8": 0.066, "fp8_scaled": 0.034, "int8_convrot": 0.014}
 LAYER = "transformer_blocks.1.attn.to_q"
 
 
@@ -39,20 +42,20 @@ def one_forward(patcher, **job):
 @pytest.mark.parametrize(
     ("stored", "role", "patched", "gpu", "expected"),
     [
-        (Storage(torch.bfloat16), Role.IMAGE, True, ADA, Choice(Format.FP8, copy=True)),
-        (Storage(torch.bfloat16), Role.IMAGE, False, AMPERE, Choice(Format.ROTATED_INT8, copy=True)),
-        (Storage(torch.bfloat16), Role.TEXT, True, ADA, Choice()),
-        (Storage(torch.bfloat16), Role.FRAGILE, False, ADA, Choice()),
-        (Storage(FP8), Role.IMAGE, False, ADA, Choice(Format.FP8)),
-        (Storage(FP8), Role.IMAGE, False, AMPERE, Choice(Format.ROTATED_INT8, copy=True)),
-        (Storage(FP8), Role.TEXT, False, ADA, Choice()),
-        (Storage(FP8), Role.TEXT, True, ADA, Choice(Format.ROTATED_INT8, copy=True)),
-        (Storage(FP8, True, None, protected=True), Role.IMAGE, False, ADA, Choice()),
-        (Storage(torch.int8, True, Format.ROTATED_INT8), Role.IMAGE, False, AMPERE, Choice(Format.ROTATED_INT8)),
+        (Dense(torch.bfloat16), Role.IMAGE, True, ADA, Choice(Format.FP8, copy=True)),
+        (Dense(torch.bfloat16), Role.IMAGE, False, AMPERE, Choice(Format.ROTATED_INT8, copy=True)),
+        (Dense(torch.bfloat16), Role.TEXT, True, ADA, Choice()),
+        (Dense(torch.bfloat16), Role.FRAGILE, False, ADA, Choice()),
+        (Fp8(), Role.IMAGE, False, ADA, Choice(Format.FP8)),
+        (Fp8(), Role.IMAGE, False, AMPERE, Choice(Format.ROTATED_INT8, copy=True)),
+        (Fp8(), Role.TEXT, False, ADA, Choice()),
+        (Fp8(), Role.TEXT, True, ADA, Choice(Format.ROTATED_INT8, copy=True)),
+        (Fp8(scaled=True, protected=True), Role.IMAGE, False, ADA, Choice()),
+        (Int8(Format.ROTATED_INT8), Role.IMAGE, False, AMPERE, Choice(Format.ROTATED_INT8)),
     ],
 )
 def test_each_layer_gets_its_format(stored, role, patched, gpu, expected):
-    assert precision.choose("8bit", stored, role, patched, gpu) == expected
+    assert stored.choose(Use("8bit", role, patched, gpu)) == expected
 
 
 @pytest.mark.parametrize(
@@ -62,8 +65,8 @@ def test_a_copy_holds_a_lora_far_below_one_step(file, format):
     base = model(3, format=file)
     tuned = with_lora(base, rank=64, alpha=8, size=0.08)  # a hundredth of a weight, where fp8's step is a tenth
     layer = base.model.diffusion_model.get_submodule(LAYER)
-    before, after = (eight_bit.patched_weight(patcher, LAYER, layer, "weight").cpu() for patcher in (base, tuned))
-    copy = eight_bit.Copies(tuned, {LAYER: format}).layers[LAYER]
+    before, after = (patched_weight(patcher, LAYER, layer, "weight").cpu() for patcher in (base, tuned))
+    copy = copies.Copies(tuned, {LAYER: format}).layers[LAYER]
     held = copy.weight.float() * copy.bias[: copy.out_features, None]
     held, delta = rotate(held) if format is Format.ROTATED_INT8 else held, after - before
     assert 0.005 < delta.norm() / before.norm() < 0.02
@@ -90,7 +93,7 @@ def test_a_lora_below_one_step_keeps_its_effect(file, targets):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("profile", ["plain", "real_range"])
-@pytest.mark.parametrize("file", ["bf16", "fp8", "fp8_scaled", "int8_convrot"])
+@pytest.mark.parametrize("file", LARGEST_ERROR)
 def test_one_forward_errs_little_more_than_stock_s_scaled_fp8(file, profile):
     """Or than stock on the same file, where the file's own rounding is the larger. `-rP` shows the figures."""
     job = {"positive": text(6, zero_rows=2)}
@@ -100,7 +103,7 @@ def test_one_forward_errs_little_more_than_stock_s_scaled_fp8(file, profile):
     contenders = (model(6, profile=profile, format="fp8_scaled"), stock, ours)
     scaled, same_file, found = (error(one_forward(patcher, **job), truth) for patcher in contenders)
     print(f"{profile}, {file}: 8bit {found:.4f}, stock {same_file:.4f}, stock on scaled fp8 {scaled:.4f}")
-    assert found <= min(1.25 * (max(scaled, same_file) if file == "fp8" else scaled), 0.15)
+    assert found <= min(1.25 * (max(scaled, same_file) if file == "fp8" else scaled), LARGEST_ERROR[file])
     assert states(ours)["gemm_8bit"] == "active"
 
 
@@ -110,8 +113,7 @@ def test_a_card_without_fp8_takes_int8(monkeypatch, file, measure):
     """A plain fp8 file is itself further from bf16 than a scaled one, so it is held against stock on that file."""
     truth = sample(model(3))
     yardstick = error(sample(model(3, format=measure)), truth)
-    for module in (placement, plan):
-        monkeypatch.setattr(module, "card", lambda device: AMPERE)
+    monkeypatch.setattr(backend, "card", lambda device: AMPERE)
     ours = moded(model(3, format=file), "8bit", strict=True)
     assert error(sample(ours), truth) <= 1.25 * yardstick
     assert_fast_path(ours)
@@ -123,7 +125,7 @@ def test_a_new_seed_converts_nothing_and_the_card_holds_only_the_copy(monkeypatc
     sample(stock)
     ours = moded(stock, "8bit")
     sample(ours)
-    monkeypatch.setattr(eight_bit, "_convert", lambda *_: pytest.fail("a layer was converted again"))
+    monkeypatch.setattr(copies, "_convert", lambda *_: pytest.fail("a layer was converted again"))
     sample(ours, seed=2)
     assert last_status(ours)["graphs"]["captures"] == 0
     assert not was_loaded(stock.model.diffusion_model.get_submodule(LAYER))
@@ -138,7 +140,7 @@ def test_modulation_leaves_the_card_only_when_it_must_and_changes_no_bit(monkeyp
         pytest.skip("needs dynamic VRAM")
     expected = sample(roomy)
     assert was_loaded(roomy.model.diffusion_model.transformer_blocks[0].img_mod[1]) != ((file, mode) == ("fp8", "8bit"))
-    monkeypatch.setattr(placement, "_room", lambda device: 0)
+    monkeypatch.setattr(memory, "room", lambda device: 0)
     if (file, mode) == ("fp8", "fast"):  # off the card, the LoRA is not rounded into fp8
         with room_for(0):  # nor does stock round it then
             truth = sample(with_lora(model(3, format=file, dtype=torch.float32), targets=MODULATION))

@@ -23,7 +23,7 @@ from sparse_checkpoints import (
     write_file,
 )
 
-from qwen_fast.model_patch.loading import files as loading_files
+from qwen_fast.model_patch.loading import files
 from qwen_fast.model_patch.loading.files import CheckpointError
 from qwen_fast.model_patch.loading.model import read_checkpoint
 from qwen_fast.model_patch.loading.qkv import split_merged
@@ -141,7 +141,7 @@ def test_a_format_declared_outside_the_layer_follows_the_split(tmp_path, form):
 def test_under_dynamic_vram_each_part_keeps_its_own_file_range(tmp_path):
     weight = random(12, 8).bfloat16()
     file = write_file(tmp_path / FILE, {f"{MERGED}.bias": random(12), f"{MERGED}.weight": weight})
-    result = split_merged(file, loading_files.read([file])[0])
+    result = split_merged(file, files.read([file])[0])
     parts = [torch.nn.Parameter(result[f"{layer}.weight"], requires_grad=False) for layer in TEXT_QKV]
     del result
     gc.collect()  # The parts alone must keep the file mapped.

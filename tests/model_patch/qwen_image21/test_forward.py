@@ -13,7 +13,7 @@ from sampling import assert_fast_path, moded, states
 
 from qwen_fast.kernels import backend
 from qwen_fast.model_patch.qwen_image21 import prefix_cache
-from qwen_fast.model_patch.runtime.state import find_engine
+from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded.qwen_image21.lora import with_seeded_lora21
 from qwen_fast.tools.seeded.qwen_image21.seeded import seeded_conditioning21, seeded_latent21, seeded_model21
@@ -136,7 +136,7 @@ def test_cached_equals_recomputed_and_host_memory(ran):
 def test_a_cache_that_fits_nowhere_is_recomputed_and_says_so(monkeypatch):
     ours = moded(model())
     cached = sample(ours)
-    monkeypatch.setattr(prefix_cache.PrefixCache, "_home_for", lambda *_: None)
+    monkeypatch.setattr(prefix_cache.PrefixCache, "_device_for", lambda *_: None)
     assert torch.equal(sample(ours), cached)
     assert "recomputed" in last_status(ours)["features"]["prefix_cache"]["reason"]
 
@@ -173,7 +173,7 @@ def test_the_cache_owns_its_storage_and_ends_with_the_run(ran, entries):
     ours, first_seen = moded(model()), {}
 
     def inspect(args, output):
-        scratch = find_engine(ours.model.diffusion_model).arena._buffers.values()
+        scratch = find_state(ours.model.diffusion_model).arena._buffers.values()
         for entry in entries:
             for tensor in (entry.data, entry.table):
                 assert tensor.untyped_storage().nbytes() == tensor.nbytes

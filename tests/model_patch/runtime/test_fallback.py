@@ -13,7 +13,8 @@ from qwen_fast.kernels import backend, probes, qk_norm_rope, residual_gate
 from qwen_fast.kernels.backend import Card, device_refusal
 from qwen_fast.kernels.dispatch import Dispatcher
 from qwen_fast.kernels.residual_gate import Gated
-from qwen_fast.model_patch.qwen_image import block as dual_block
+from qwen_fast.model_patch.qwen_image import runner
+from qwen_fast.model_patch.report.counters import Report
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.checkout import ROOT
 
@@ -63,10 +64,10 @@ def assert_eager(stock, mode, reason):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_hip_takes_the_eager_gate(hip, dtype, layout):
     residual, update, gate = gate_case(layout, dtype)
-    out, dispatcher = torch.empty_like(residual), Dispatcher()
-    dispatcher.run(residual_gate.residual_gate, residual, Gated(update, gate, True), out)
+    out, report = torch.empty_like(residual), Report()
+    Dispatcher(report, {}).run(residual_gate.residual_gate, residual, Gated(update, gate, True), out)
     assert torch.equal(out, residual + gate * update)
-    assert ["ROCm" in refusal.reason for _, refusal in dispatcher.tally] == [True]
+    assert ["ROCm" in refusal.reason for _, refusal in report.tally] == [True]
 
 
 @pytest.mark.skipif(ON_GPU, reason="PyTorch's own CUDA code reads the same flag")
@@ -126,13 +127,13 @@ def test_fp32_takes_the_eager_path(monkeypatch, no_launch):
 
 
 def failing_once(monkeypatch, error):
-    forward = dual_block.forward
+    forward = runner.forward
 
     def fail(*args):
-        monkeypatch.setattr(dual_block, "forward", forward)
+        monkeypatch.setattr(runner, "forward", forward)
         raise error
 
-    monkeypatch.setattr(dual_block, "forward", fail)
+    monkeypatch.setattr(runner, "forward", fail)
 
 
 def test_the_driver_s_out_of_memory_is_not_held_against_the_fast_block(monkeypatch):

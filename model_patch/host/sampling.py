@@ -1,0 +1,44 @@
+"""Where we join ComfyUI's sampling, and how a run is cancelled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import comfy.model_management
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from ..settings import KEY
+from .types import Guider, Patcher
+
+
+def wrap_sampling(patcher: Patcher, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` encloses a whole run, the loading of the model included. It replaces any earlier one of ours."""
+    patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
+    patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, wrapper)
+
+
+def on_detach(patcher: Patcher, callback: Callable[[Patcher, bool], None]) -> None:
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_DETACH, KEY)
+    patcher.add_callback_with_key(CallbacksMP.ON_DETACH, KEY, callback)
+
+
+def is_compiled(patcher: Patcher) -> bool:
+    return "torch_compile_kwargs" in patcher.model_options
+
+
+def wrap_forward(guider: Guider, wrapper: Callable[..., Any]) -> None:
+    """For this run only. The last wrapper is the innermost, so ours sits under others such as EasyCache's.
+
+    TorchCompileModel would trace a wrapper inside the network, so there ours goes around it.
+    """
+    place = WrappersMP.APPLY_MODEL if is_compiled(guider.model_patcher) else WrappersMP.DIFFUSION_MODEL
+    wrappers = guider.model_options["transformer_options"].setdefault("wrappers", {})
+    wrappers[place] = {**wrappers.get(place, {}), KEY: [wrapper]}
+
+
+def stop_if_cancelled() -> None:
+    """ComfyUI's layers look for a cancel at each call, so code that runs past them has to look itself."""
+    comfy.model_management.throw_exception_if_processing_interrupted()
+
+
+def is_cancel(error: BaseException) -> bool:
+    return isinstance(error, comfy.model_management.InterruptProcessingException)

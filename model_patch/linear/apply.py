@@ -1,0 +1,103 @@
+"""Runs linear layers into buffers, each as its decision says."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from torch import Tensor
+
+from ...kernels.backend import Refusal
+from ...kernels.dispatch import Dispatcher
+from ...kernels.formats import Quantized
+from ...kernels.operation import eager
+from ...kernels.qk_norm_rope import HeadNorms
+from ...kernels.text_linear import text_qkv
+from ..graphs.arena import Arena
+from ..graphs.store import STREAMED
+from ..host.layers import fetch, stored_dtype
+from ..host.modules import is_plain
+from ..host.residency import Pinned, is_streamed
+from ..host.types import Layer
+from ..report.counters import Report
+from .decision import Decision
+from .matmul import Matmuls, Product, deliver
+
+MIXED_FORMATS = Refusal("the text Q, K and V layers differ in format")
+
+
+class Linears:
+    def __init__(self, ops: Dispatcher, report: Report, arena: Arena, stock_arithmetic: bool) -> None:
+        self._ops, self._report, self._arena, self._stock_arithmetic = ops, report, arena, stock_arithmetic
+        self._matmuls = Matmuls(ops, report, arena, stock_arithmetic)
+
+    def input_for(self, linears: Sequence[Decision], like: Tensor, name: str) -> Tensor | Quantized:
+        """A buffer for what `linears` read: in 8 bits if they all want the same, so that its producer quantises."""
+        format = linears[0].input_format
+        if format is None or any(linear.input_format is not format for linear in linears):
+            return self._arena.take(name, like.shape, like.dtype)
+        return self._arena.take_quantized(name, like.shape, format)
+
+    def apply(self, linear: Decision, x: Tensor | Quantized, out: Tensor, gelu: bool = False) -> None:
+        if linear.why_16_bit:
+            self._report.count("gemm_8bit", linear.why_16_bit)
+        if linear.why_called or linear.format is None:
+            assert isinstance(x, Tensor)
+            self._ops.call(_call, linear.layer, x, out, gelu)
+            return
+        keeps_lora = self._stock_arithmetic or (linear.lora_in_16_bits and is_streamed(linear.source, out.device))
+        product = Product(x, out, gelu, linear.input_format, linear.few_rows)
+        with linear.format.fetch(linear.layer, out, requantize=not keeps_lora) as weight:
+            linear.format.multiply(self._matmuls, product, linear.layer, weight)
+
+    def apply_text_qkv(self, linears: Sequence[Decision], x: Tensor | Quantized, outs: Sequence[Tensor]) -> None:
+        if not self._in_one_launch(linears, x, outs):
+            for linear, out in zip(linears, outs, strict=True):
+                self.apply(linear, x, out)
+
+    def _in_one_launch(self, linears: Sequence[Decision], x: Tensor | Quantized, outs: Sequence[Tensor]) -> bool:
+        if self._report.is_off("text_qkv"):
+            return False
+        refusal = self._ops.broken.get("text_qkv") or why_called(linears)
+        if refusal is None and len({linear.input_format for linear in linears}) > 1:
+            refusal = MIXED_FORMATS
+        if refusal is None:
+            with Pinned([linear.source for linear in linears], outs[0].device) as pinned, ExitStack() as fetched:
+                if pinned.addresses is not None:
+                    weights = [
+                        fetched.enter_context(linear.format.fetch(linear.layer, outs[0], requantize=True))
+                        for linear in linears
+                        if linear.format
+                    ]
+                    return self._ops.attempt(text_qkv, x, weights, outs)
+            if not pinned.streamed:  # They load now, one at a time. Separate launches give the same bits.
+                return False
+        self._report.count("text_qkv", refusal or STREAMED)
+        return False
+
+    @contextmanager
+    def head_norms(self, q_norm: Layer, k_norm: Layer, like: Tensor) -> Iterator[HeadNorms]:
+        with fetch(q_norm, like) as q, fetch(k_norm, like) as k:
+            yield HeadNorms(self._steady(q_norm, q.data, "q norm"), self._steady(k_norm, k.data, "k norm"), q_norm.eps)
+
+    def _steady(self, norm: Layer, weight: Tensor, name: str) -> Tensor:
+        """A weight that ComfyUI has to cast is a new tensor at each call, which Triton cannot take in a capture."""
+        if weight.dtype == stored_dtype(norm, "weight"):
+            return weight
+        steady = self._arena.take(name, weight.shape, weight.dtype)
+        self._ops.call(_keep_cast, weight, steady)
+        return steady
+
+
+def why_called(linears: Sequence[Decision]) -> Refusal | None:
+    return next((linear.why_called for linear in linears if linear.why_called), None)
+
+
+@eager(allocates=True)
+def _call(layer: Layer, x: Tensor, out: Tensor, gelu: bool) -> None:
+    if not is_plain(layer, ("",)):  # A hook may keep its input. The copy keeps the strides, which choose cuBLAS's call.
+        x = x.new_empty_strided(x.shape, x.stride()).copy_(x)
+    deliver(layer(x), out, gelu)
+
+
+@eager(allocates=True)  # the cast did
+def _keep_cast(weight: Tensor, out: Tensor) -> None:
+    out.copy_(weight)

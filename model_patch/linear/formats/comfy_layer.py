@@ -1,0 +1,29 @@
+"""What the formats of ComfyUI's own layers share."""
+
+from contextlib import AbstractContextManager
+
+from torch import Tensor
+
+from ....kernels.formats import Weight
+from ...host import layers
+from ...host.types import Layer
+from ..matmul import Matmuls, Product
+
+
+class ComfyLayer:
+    def tensors(self, layer: Layer) -> list[Tensor]:
+        return layers.own_tensors(layer)
+
+    def fetch(self, layer: Layer, like: Tensor, requantize: bool) -> AbstractContextManager[Weight]:
+        return layers.fetch(layer, like, requantize)
+
+
+def multiply_in_16_bits(matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:
+    """cuBLAS needs the bias in the input's type, and plain fp8 files store it in fp8.
+
+    The buffer is taken even when this call's bias came widened, since the next call may be a capture.
+    """
+    dtype = product.out.dtype
+    if not product.few_rows and weight.bias is not None and layers.stored_dtype(layer, "bias") != dtype:
+        weight = weight._replace(bias=matmuls.arena.take("bias", weight.bias.shape, dtype).copy_(weight.bias))
+    matmuls.in_16_bits(product, weight)

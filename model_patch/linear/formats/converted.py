@@ -1,0 +1,65 @@
+"""Layers that mode `8bit` has converted itself."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ....kernels.formats import Format, Weight
+from ...host import layers
+from ...host.types import Layer
+from ..matmul import Matmuls, Product
+from .comfy_layer import multiply_in_16_bits
+from .fp8 import widened
+from .protocol import Choice, Use
+
+
+class Copy(Layer):
+    """ComfyUI loads, streams and evicts a weight and a bias and no more, so `bias` starts with the row scales."""
+
+    comfy_cast_weights = True
+
+    def __init__(self, weight: Weight, format: Format) -> None:
+        super().__init__()
+        self.format = format
+        self.out_features, self.in_features = weight.data.shape
+        self.weight_function, self.bias_function = [], []
+        self.weight = nn.Parameter(weight.data, requires_grad=False)
+        parts = [part.float() for part in (weight.scale, weight.bias) if part is not None]
+        self.bias = nn.Parameter(torch.cat(parts), requires_grad=False)
+
+
+@dataclass(frozen=True)
+class Converted:
+    format: Format
+    stock_input = None
+    stock_is_dense = False
+
+    @classmethod
+    def recognise(cls, layer: Layer, dynamic: bool) -> "Converted | None":
+        return cls(layer.format) if isinstance(layer, Copy) else None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.format.dtype
+
+    def choose(self, use: Use) -> Choice:
+        return Choice(self.format)
+
+    def tensors(self, layer: Layer) -> list[Tensor]:
+        return layers.own_tensors(layer)
+
+    @contextmanager
+    def fetch(self, layer: Layer, like: Tensor, requantize: bool) -> Iterator[Weight]:
+        with layers.fetch(layer, like, requantize, cast=False) as packed:
+            assert packed.bias is not None
+            scale, bias = packed.bias[: layer.out_features], packed.bias[layer.out_features :]
+            yield Weight(packed.data, bias if len(bias) else None, scale)
+
+    def multiply(self, matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:
+        if product.input_format is None:  # 2.1's prefix keeps its input in 16 bits
+            multiply_in_16_bits(matmuls, product, layer, widened(matmuls, product, weight))
+        else:
+            matmuls.in_8_bits(product, weight, self.format)

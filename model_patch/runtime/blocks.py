@@ -1,0 +1,126 @@
+"""What the families' blocks share: each is bound to its layers once, and runs as two graphs around attention."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from torch import nn
+
+from ...kernels.backend import Refusal
+from ..graphs.store import Outcome
+from ..host.modules import layer_at, source_of, structure_refusal
+from ..host.patchers import swapped_names
+from ..host.residency import Source
+from ..host.types import Layer
+from ..host.version import UPDATE
+from ..linear.apply import why_called
+from ..linear.decision import AS_STOCK, Decision
+from ..linear.formats.protocol import Role
+from ..report.counters import BLOCK
+from .context import RunContext
+
+Layers = TypeVar("Layers")
+GRADIENTS = Refusal("gradients are wanted, and the fast block has none")
+
+
+class Stage(NamedTuple):
+    """The weights that one graph reads."""
+
+    linears: Sequence[Decision]
+    sources: list[Source]
+    why_called: Refusal | None  # code that is not ours cannot be captured
+
+    @classmethod
+    def of(cls, linears: Sequence[Decision], norms: Sequence[Layer] = ()) -> "Stage":
+        return cls(linears, [*(linear.source for linear in linears), *map(Source, norms)], why_called(linears))
+
+
+@dataclass(frozen=True)
+class Block(Generic[Layers]):
+    number: int
+    module: nn.Module
+    layers: Layers  # as the family arranges them
+    before: Stage  # attention
+    after: Stage
+    layout: int  # blocks with one layout launch the same kernels
+
+    @classmethod
+    def of(
+        cls, context: RunContext, number: int, module: nn.Module, layers: Layers, before: Stage, after: Stage
+    ) -> "Block[Layers]":
+        layout = tuple(linear.layout for linear in (*before.linears, *after.linears))
+        return cls(number, module, layers, before, after, context.state.number_layout(layout))
+
+    @property
+    def linears(self) -> list[Decision]:
+        return [*self.before.linears, *self.after.linears]
+
+
+def layer_name(number: int, name: str) -> str:
+    return f"transformer_blocks.{number}.{name}"
+
+
+def find_layers(module: nn.Module, names: Iterable[str]) -> list[Layer] | Refusal:
+    try:
+        return [layer_at(module, name) for name in names]
+    except KeyError as error:
+        return Refusal(f"ComfyUI's block has no {error}", UPDATE)
+
+
+def bind_linears(
+    context: RunContext,
+    number: int,
+    module: nn.Module,
+    forward: object,
+    roles: Mapping[str, Role],
+    also_called: Iterable[nn.Module | None],
+) -> list[Decision] | Refusal:
+    """The decisions for a block's linear layers, unless another pack has changed something that we would run past.
+
+    The linear layers and `also_called` may be anything, since we can call those as they are.
+    """
+    layers = find_layers(module, roles)
+    if isinstance(layers, Refusal):
+        return layers
+    swapped = swapped_names(context.patcher, f"transformer_blocks.{number}")
+    source = source_of(context.network).__name__
+    return structure_refusal(module, forward, {*layers, *also_called}, source, swapped) or [
+        context.decision(layer_name(number, name), layer, role)
+        for (name, role), layer in zip(roles.items(), layers, strict=True)
+    ]
+
+
+def run_block(
+    context: RunContext,
+    block: Block[Layers],
+    shapes: Hashable,
+    project: Callable[[], None],
+    attend: Callable[[], None],
+    feed_forward: Callable[[], None],
+) -> None:
+    """`shapes` settles where the block's buffers lie in the arena.
+
+    Attention stays between the two graphs. It allocates, which is unsafe to capture under dynamic VRAM; it is
+    where users plug in code of their own; and only it needs the prompt's true length.
+    """
+    key = (context.policy, block.number, block.layout, shapes)
+    before = _run_stage(context, (key, "before"), block.before, project)
+    attend()
+    after = _run_stage(context, (key, "after"), block.after, feed_forward)
+
+    report, refusal = context.report, before.refusal or after.refusal
+    report.count(BLOCK)
+    if before.captured or after.captured:
+        report.count_capture()
+    if refusal is AS_STOCK and not context.policy.why_no_kernels:  # the user's choice, and so no fallback
+        report.leave_out(["cuda_graph"], AS_STOCK.reason, overrule=False)
+    elif refusal or (before.replayed and after.replayed):
+        report.count("cuda_graph", refusal)
+
+
+def _run_stage(context: RunContext, key: Hashable, stage: Stage, work: Callable[[], None]) -> Outcome:
+    refusal = context.why_no_graphs or stage.why_called
+    if refusal or context.is_checking or context.report.is_off("cuda_graph"):
+        work()
+        return Outcome(refusal=refusal)
+    return context.state.graphs.run(key, stage.sources, work, context)

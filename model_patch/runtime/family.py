@@ -1,0 +1,34 @@
+"""What a model family has to supply."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from ..host.types import Executor, Transformer
+from ..linear.formats.protocol import Role
+from .context import RunContext
+
+
+class Runner(Protocol):
+    """Serves one network for one run."""
+
+    def forward(self, executor: Executor[Transformer], *args: Any, **kwargs: Any) -> Tensor:
+        """Stands in for the network's forward, which `executor` would run."""
+
+    def close(self) -> None: ...
+
+
+class Family(Protocol):
+    @property
+    def name(self) -> str:
+        """As the status gives it."""
+
+    @property
+    def class_name(self) -> str:
+        """Of ComfyUI's network."""
+
+    def roles(self, network: Transformer) -> Iterable[tuple[str, Role]]:
+        """The linear layers that the runner multiplies by itself, by their names in the network."""
+
+    def runner(self, context: RunContext) -> Runner: ...

@@ -1,0 +1,111 @@
+"""The graph store, against stand-ins for the recorder and the address range."""
+
+from types import SimpleNamespace
+
+import pytest
+import stand_ins
+import torch
+
+from qwen_fast.kernels.dispatch import Dispatcher
+from qwen_fast.kernels.operation import Eager
+from qwen_fast.model_patch.graphs import store
+from qwen_fast.model_patch.graphs.arena import Arena
+from qwen_fast.model_patch.graphs.store import GraphStore, Outcome
+from qwen_fast.model_patch.host.residency import Source
+from qwen_fast.model_patch.report.counters import Report
+
+pytest.importorskip("triton")
+CPU = torch.device("cpu")
+EAGER, CAPTURED, REPLAYED = Outcome(), Outcome(True, True), Outcome(True)
+
+
+class Stage:
+    """Adds one to a buffer of the arena."""
+
+    def __init__(self):
+        self.report, self.graphs, self.pages = Report(), GraphStore(CPU), stand_ins.AddressRange()
+        self.ops, self.arena = Dispatcher(self.report, {}), Arena(CPU, self.graphs.drop)
+        self.layer = SimpleNamespace(weight_function=[], bias_function=[])
+        self.pages.hold(self.layer, loaded=True)
+        self.total = self.arena.take("total", (1,), torch.float32).zero_()
+        self.python_calls, self.allocates, self.room, self.fault = 0, False, True, None
+
+    def has_room_to_allocate(self):
+        return self.room
+
+    def run(self, times=1, key="stage"):
+        return [self.graphs.run(key, [Source(self.layer)], self._work, self) for _ in range(times)]
+
+    def _work(self):
+        self.python_calls += 1
+        if fault := self.fault:
+            self.fault = None
+            raise fault
+        self.ops.call(Eager(self.total.add_, self.allocates), 1)
+        self.report.count("adding")
+
+
+@pytest.fixture
+def stage(monkeypatch):
+    monkeypatch.setattr(store, "Recorder", stand_ins.Recorder)
+    return Stage()
+
+
+def test_a_stage_runs_once_is_captured_and_then_replays_with_its_counts(stage):
+    assert stage.run(4) == [EAGER, CAPTURED, REPLAYED, REPLAYED]
+    assert (stage.total.item(), stage.python_calls, stage.report.tally["adding", None]) == (4, 2, 4)
+    assert stage.run(key="another") == [EAGER]
+    assert stage.pages.pins == 0
+
+
+def test_weights_are_pinned_while_a_graph_replays(stage, monkeypatch):
+    pins = []
+    monkeypatch.setattr(stand_ins.Recording, "replay", lambda self: pins.append(stage.pages.pins))
+    stage.run(3)
+    assert pins == [1, 1]
+
+
+def test_after_an_eviction_the_graph_waits_for_its_weights(stage):
+    stage.run(2)
+    stage.pages.evict()
+    assert stage.run() == [EAGER]
+    stage.pages.load(stage.layer)
+    assert stage.run() == [REPLAYED]
+
+
+def test_a_weight_at_a_new_address_gets_a_new_graph(stage):
+    stage.run(2)
+    stage.pages.hold(stage.layer, loaded=True)
+    assert stage.run(2) == [CAPTURED, REPLAYED]
+
+
+def test_streamed_weights_are_never_captured(stage):
+    stage.pages.limit = 0
+    assert stage.run(3) == [Outcome(refusal=store.STREAMED)] * 3
+    stage.pages.limit = 1
+    assert stage.run(2) == [EAGER, CAPTURED]
+
+
+def test_a_buffer_that_grows_drops_every_graph(stage):
+    stage.run(2)
+    stage.arena.take("total", (2**22,), torch.float32)
+    assert len(stage.graphs) == 0
+
+
+@pytest.mark.parametrize("allocates", [True, False])
+def test_only_a_stage_that_allocates_needs_free_vram(stage, allocates):
+    stage.allocates, stage.room = allocates, False
+    assert stage.run(2)[1] == (Outcome(refusal=store.CROWDED) if allocates else CAPTURED)
+
+
+def test_a_failed_capture_runs_the_stage_and_says_why(stage):
+    stage.run()
+    stage.fault = ValueError("a fault")
+    (outcome,) = stage.run()
+    assert "a fault" in outcome.refusal.reason
+    assert (stage.total.item(), stage.report.tally["adding", None]) == (2, 2)
+
+
+def test_the_store_is_bounded(stage, monkeypatch):
+    monkeypatch.setattr(store, "MOST", 2)
+    assert [stage.run(2, key)[1] for key in "abc"] == [CAPTURED, CAPTURED, Outcome(refusal=store.FULL)]

@@ -1,0 +1,73 @@
+"""What stays off the card. Without dynamic VRAM, a stand-in gives the layers their addresses."""
+
+import pytest
+from comfy.patcher_extension import WrappersMP
+from offloading import DYNAMIC
+from sampling import BRIEF, assert_fast_path, moded, model, sample, states
+from stand_ins import AddressRange
+
+from qwen_fast.model_patch.host import memory
+from qwen_fast.model_patch.host.residency import Source, is_streamed
+from qwen_fast.model_patch.status import last_status
+
+pytestmark = pytest.mark.kernels
+WATCHED = ("img_mod.1", "txt_mod.1", "attn.to_q", "attn.to_k", "attn.add_q_proj")
+
+
+def layer(patcher, name):
+    return patcher.model.diffusion_model.transformer_blocks[0].get_submodule(name)
+
+
+@pytest.fixture
+def stock(monkeypatch):
+    patcher = model(1)
+    if not DYNAMIC:
+        monkeypatch.setattr(type(patcher), "is_dynamic", lambda self: True)
+        pages = AddressRange()
+        for name in WATCHED:
+            pages.hold(layer(patcher, name))
+    return patcher
+
+
+def off_card(patcher, before_forward=lambda: None):
+    """Samples, and names the watched layers that had no room on the card as the last forward ended."""
+    found = set()
+
+    def watch(executor, *args, **kwargs):
+        before_forward()
+        output = executor(*args, **kwargs)
+        found.clear()
+        found.update(name for name in WATCHED if is_streamed(Source(layer(patcher, name)), patcher.load_device))
+        return output
+
+    patcher.remove_wrappers_with_key(WrappersMP.DIFFUSION_MODEL, "watch")
+    patcher.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "watch", watch)
+    sample(patcher, **BRIEF | {"steps": 1})
+    assert_fast_path(patcher, graphs=False)
+    return found
+
+
+def test_modulation_leaves_the_card_only_when_the_rest_needs_its_room(stock, monkeypatch):
+    ours = moded(stock)
+    monkeypatch.setattr(memory, "room", lambda device: 2**40)
+    assert off_card(ours) == set()
+    monkeypatch.setattr(memory, "room", lambda device: 0)
+    assert off_card(ours) == {"img_mod.1", "txt_mod.1"}
+    assert "off the card" in last_status(ours)["notes"][0]
+    assert not is_streamed(Source(layer(ours, "img_mod.1")), ours.load_device)
+
+
+def test_a_hooked_layer_gets_no_copy_and_stays_on_the_card(stock, monkeypatch):
+    monkeypatch.setattr(memory, "room", lambda device: 2**40)
+    ours, calls = moded(stock, "8bit"), []
+    assert off_card(ours) == {"attn.to_q", "attn.to_k"}
+    layer(ours, "attn.to_k").register_forward_hook(lambda *_: calls.append(1))
+    assert off_card(ours) == {"attn.to_q"}
+    assert calls
+    assert states(ours)["gemm_8bit"] == "fallback"
+
+
+def test_a_layer_that_is_hooked_within_the_run_comes_back(stock, monkeypatch):
+    monkeypatch.setattr(memory, "room", lambda device: 2**40)
+    ours = moded(stock, "8bit")
+    assert off_card(ours, lambda: layer(ours, "attn.to_k").register_forward_hook(lambda *_: None)) == {"attn.to_q"}

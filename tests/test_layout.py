@@ -1,0 +1,112 @@
+"""The direction of imports, and who may touch ComfyUI's insides. docs/architecture.md gives the reasons."""
+
+import ast
+import graphlib
+import re
+from pathlib import Path
+
+import pytest
+
+from qwen_fast.tools.checkout import ROOT
+
+# A part may import those on earlier lines, and none on its own line.
+LEVELS = """
+kernels model_patch.settings
+model_patch.host
+model_patch.report model_patch.support model_patch.loading
+model_patch.graphs model_patch.diagnosis
+model_patch.linear
+model_patch.runtime
+model_patch.qwen_image model_patch.qwen_image21
+model_patch.families
+model_patch.status
+model_patch.run
+model_patch.attach
+model_patch.compare
+nodes
+tools.checkout tools.recipe
+tools.host tools.recipe21
+tools.arguments tools.seeded
+tools.server
+tools.bench
+tools.bench21 tools.bench_example tools.demo tools.doctor tools.install tools.soak
+tools.cli
+"""
+LEVEL = {part: level for level, line in enumerate(LEVELS.splitlines()) for part in line.split()}
+FILES = [file for folder in ("kernels", "model_patch", "nodes", "tools") for file in (ROOT / folder).rglob("*.py")]
+TREES = {".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_text("utf-8")) for file in FILES}
+COMFYUI = ("comfy", "comfy_aimdo", "comfy_kitchen", "comfy_api", "nodes", "folder_paths", "server")
+NOT_COMFYUIS = {"_replace", "_fields", "_asdict", "_C", "_addmm_activation", "_cuda_endAllocateToPool"}
+
+
+def part_of(module):
+    return next((part for part in LEVEL if f"{module}.".startswith(f"{part}.")), None)
+
+
+def own_imports(module):
+    """Those inside functions too."""
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = [*module.split(".")[: -node.level], *filter(None, [node.module])]
+            for alias in node.names:
+                names = [
+                    ".".join([*base, *tail]) for tail in ([alias.name], [alias.name, "__init__"], [], ["__init__"])
+                ]
+                yield from [name for name in names if name in TREES][:1]
+
+
+def outside_imports(module):
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def test_every_file_has_a_level():
+    assert {module for module in TREES if part_of(module) is None} == {"model_patch.__init__", "tools.__init__"}
+
+
+def test_imports_point_one_way():
+    pairs = {(part_of(module), part_of(other), module) for module in TREES for other in own_imports(module)}
+    assert len(pairs) > 100
+    assert [(module, low) for high, low, module in pairs if high != low and LEVEL[high] <= LEVEL[low]] == []
+
+
+def test_no_import_cycle():
+    order = graphlib.TopologicalSorter({module: set(own_imports(module)) for module in TREES}).static_order()
+    assert set(order) == set(TREES)
+
+
+def test_comfyui_stays_at_the_edge():
+    importers = {part_of(module) for module in TREES if set(outside_imports(module)) & set(COMFYUI)}
+    assert {part for part in importers if not part.startswith("tools")} == {
+        "model_patch.host",
+        "model_patch.loading",
+        "model_patch.compare",
+        "nodes",
+    }
+
+
+def reaches_inside(node):
+    if isinstance(node, ast.Call):
+        named = [arg.value for arg in node.args[1:2] if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
+        function = getattr(node.func, "id", "")
+        private = function in ("getattr", "hasattr") and any(re.match("_[^_]", name) for name in named)
+        return private or function in ("vars", "setattr", "delattr")
+    if not isinstance(node, ast.Attribute) or getattr(node.value, "id", "") in ("self", "cls", "other"):
+        return False
+    return node.attr == "__dict__" or (bool(re.match("_[^_]", node.attr)) and node.attr not in NOT_COMFYUIS)
+
+
+@pytest.mark.parametrize("folder", ["kernels", "model_patch", "nodes"])
+def test_only_host_reads_private_attributes(folder):
+    modules = [module for module in TREES if module.startswith(folder) and part_of(module) != "model_patch.host"]
+    assert [(name, node.lineno) for name in modules for node in ast.walk(TREES[name]) if reaches_inside(node)] == []
+
+
+def test_the_list_of_temporary_patches_is_whole():
+    source = Path(ROOT, "model_patch/host/overrides.py").read_text("utf-8")
+    patched = set(re.findall(r'_overriding\("(\w+)"', source))
+    listed = {name for row in re.findall(r"^\|.*?\|(.*?)\|", source, re.M) for name in re.findall(r"`(\w+)`", row)}
+    assert patched == listed != set()
