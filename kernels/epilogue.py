@@ -1,4 +1,4 @@
-"""What follows the sum in our matrix products: scales, bias and GELU."""
+"""What follows the sum in our matrix products: scales, bias, a LoRA and GELU."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ def linear(x: Tensor | Quantized, weight: Weight, out: Tensor, gelu: bool) -> No
     matrix = weight.data if weight.scale is None else weight.widened()
     bias = None if weight.bias is None else weight.bias.to(out.dtype)
     product = torch.nn.functional.linear(rows, matrix.to(out.dtype), bias)
+    if weight.lora is not None and weight.lora.projected is not None:
+        projected = weight.lora.projected.float().unflatten(-1, (-1, weight.lora.rank)).sum(-2)
+        product = product + projected @ weight.lora.up.float().T
     out.copy_(torch.nn.functional.gelu(product, approximate="tanh") if gelu else product)
 
 

@@ -13,6 +13,7 @@ from .backend import PTX, jit, tl
 
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 ROTATION_GROUP = 256
+RANK_STEP = 16  # the least that tensor cores multiply over
 
 
 class Format(Enum):
@@ -46,15 +47,33 @@ class Quantized(NamedTuple):
         return self.data.float() * self.scale[..., None]
 
 
+class LowRank(NamedTuple):
+    """LoRAs, joined along the rank and padded with zeros to a multiple of `RANK_STEP`."""
+
+    down: Tensor  # A, [R, K]; rotated if the layer's input is
+    up: Tensor  # B, [N, R]
+    scale: Tensor  # [R], fp32: strength and alpha, kept apart so that a new strength changes nothing else
+    projected: Tensor | None = None  # `project_down`'s result for this call, which the matrix products need
+
+    @property
+    def rank(self) -> int:
+        return len(self.down)
+
+    def product(self) -> Tensor:
+        """What it adds to the weight, in fp32."""
+        return (self.up.float() * self.scale) @ self.down.float()
+
+
 class Weight(NamedTuple):
     """A linear layer's operands on the card."""
 
     data: Tensor  # [N, K]
     bias: Tensor | None = None
     scale: Tensor | None = None  # fp32: one value, or one for each output row
+    lora: LowRank | None = None
 
     def widened(self) -> Tensor:
-        """In fp32, and still rotated if it was."""
+        """In fp32, without the LoRA, and still rotated if it was."""
         return self.data.float() if self.scale is None else self.data.float() * self.scale.reshape(-1, 1)
 
 

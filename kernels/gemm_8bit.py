@@ -1,4 +1,4 @@
-"""The image stream's matrix product on fp8 or int8 tensor cores, with scales, bias and GELU in its epilogue."""
+"""The image stream's matrix product on fp8 or int8 tensor cores, with scales, bias, LoRA and GELU in its epilogue."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from . import epilogue
 from .backend import Card, Refusal, card, descriptor, jit, launch, tl
 from .epilogue import finish, gelu_tanh
 from .formats import Quantized, Weight, as_bits
+from .low_rank import STEP
 from .operation import Operation, ceil_div, half_refusal, rows_refusal
+
+UNROLLED_RANKS = (16, 32, 64, 128)  # each is a kernel to compile, so only the usual ones
 
 
 class Tile(NamedTuple):
@@ -43,11 +46,23 @@ def refusal(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> Re
     return None
 
 
+@jit()
+def _add_lora(
+    result: tl.tensor, projected: tl.tensor, up: tl.tensor, rank: tl.tensor, start: tl.tensor,
+    row: tl.tensor, column: tl.tensor, rows: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    term = start + tl.arange(0, STEP)
+    left = tl.load(projected + row * rank + term[None, :], row < rows, 0.0)
+    return tl.dot(left, tl.load(up + column * rank + term[:, None]), result)
+
+
 @jit("x_scale", "rows")
 def _gemm_8bit(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, x_scale: tl.tensor, weight_scale: tl.tensor, bias: tl.tensor,
+    projected: tl.tensor, up: tl.tensor, rank: tl.tensor,
     x_row: tl.tensor, out_row: tl.tensor, rows: tl.tensor, width: tl.tensor, depth: tl.tensor,
-    ROW_SCALES: tl.constexpr, GELU: tl.constexpr, INTEGER: tl.constexpr, TMA: tl.constexpr,
+    ROW_SCALES: tl.constexpr, GELU: tl.constexpr, INTEGER: tl.constexpr, TMA: tl.constexpr, UNROLLED: tl.constexpr,
+    KNOWN_DEPTH: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     down, across = tl.cdiv(rows, ROWS), width // COLUMNS
@@ -60,7 +75,7 @@ def _gemm_8bit(
         row = top + tl.arange(0, ROWS)[:, None]
         column = left + tl.arange(0, COLUMNS)[None, :]
         total = tl.zeros((ROWS, COLUMNS), tl.int32 if INTEGER else tl.float32)
-        for step in range(depth // DEPTH):
+        for step in range((KNOWN_DEPTH if KNOWN_DEPTH else depth) // DEPTH):
             if TMA:
                 tokens, matrix = x.load([top, step * DEPTH]), weight.load([left, step * DEPTH]).T
             else:
@@ -69,6 +84,12 @@ def _gemm_8bit(
                 matrix = tl.load(weight + column * depth + along[:, None])
             total = tl.dot(tokens, matrix, total, out_dtype=total.dtype)
         result = finish(total, tl.load(x_scale + row, row < rows), weight_scale, bias, column, ROW_SCALES)
+        if UNROLLED:
+            for start in tl.static_range(0, UNROLLED, STEP):
+                result = _add_lora(result, projected, up, rank, start, row, column, rows)
+        elif up is not None:
+            for start in tl.range(0, rank, STEP, num_stages=1):
+                result = _add_lora(result, projected, up, rank, start, row, column, rows)
         if GELU:
             result = gelu_tanh(result, True)
         if TMA:
@@ -82,7 +103,11 @@ def native(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> Non
     tile = tile_for(gpu)
     rows, (width, depth) = out.shape[1], weight.data.shape
     tiles = ceil_div(rows, tile.rows) * (width // tile.columns)
-    for tokens, scales, result in zip(x.data, x.scale, out, strict=True):
+    up, projected, rank = (weight.lora.up, weight.lora.projected, weight.lora.rank) if weight.lora else (None, None, 0)
+    # Triton overlaps a tile's end with the next one's start only if no second loop lies between them.
+    # Unless it knows the depth, it also builds a branch for none, whose buffers do not fit in shared memory.
+    unrolled = rank if tile.tma and rank in UNROLLED_RANKS else 0
+    for item, (tokens, scales, result) in enumerate(zip(x.data, x.scale, out, strict=True)):
         operands = (tokens, weight.data, result)
         if tile.tma:
             operands = (
@@ -92,8 +117,10 @@ def native(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> Non
             )
         launch(
             _gemm_8bit, (min(tiles, gpu.processors) if tile.tma else tiles,), *operands,
-            scales, weight.scale, as_bits(weight.bias), tokens.stride(0), result.stride(0), rows, width, depth,
-            epilogue.has_row_scales(weight), gelu, not tokens.dtype.is_floating_point, tile.tma, *tile[:3],
+            scales, weight.scale, as_bits(weight.bias), None if projected is None else projected[item], up, rank,
+            tokens.stride(0), result.stride(0), rows, width, depth,
+            epilogue.has_row_scales(weight), gelu, not tokens.dtype.is_floating_point, tile.tma,
+            unrolled, depth if unrolled else 0, *tile[:3],
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 

@@ -15,6 +15,7 @@ from . import epilogue
 from .backend import Refusal, jit, launch, tl
 from .epilogue import finish, gelu_tanh
 from .formats import FP8_TYPES, Quantized, Weight, as_bits, decode_as
+from .low_rank import STEP
 from .operation import Operation, ceil_div, half_refusal, rows_refusal
 
 ROWS, COLUMNS, DEPTH = 64, 64, 128
@@ -26,7 +27,7 @@ def reference(x: Tensor | Quantized, weights: Sequence[Weight], outs: Sequence[T
 
 
 def _layout(weight: Weight, out: Tensor) -> list[object]:
-    return [None if part is None else (part.dtype, part.shape, part.stride()) for part in (*weight, out)]
+    return [None if part is None else (part.dtype, part.shape, part.stride()) for part in (*weight[:3], out)]
 
 
 def refusal(
@@ -54,12 +55,14 @@ def _pick(layer: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tenso
     return first
 
 
-@jit("x_scale", "x_scale_batch", "rows", "gelu")
+@jit("x_scale", "x_scale_batch", "rows", "gelu", "parts")
 def _text_linear(
     x: tl.tensor, x_batch: tl.tensor, x_row: tl.tensor, x_scale: tl.tensor, x_scale_batch: tl.tensor,
     weight: tl.tensor, bias: tl.tensor, scale: tl.tensor, out: tl.tensor,
     weight_1: tl.tensor, bias_1: tl.tensor, scale_1: tl.tensor, out_1: tl.tensor,
     weight_2: tl.tensor, bias_2: tl.tensor, scale_2: tl.tensor, out_2: tl.tensor,
+    projected: tl.tensor, up: tl.tensor, rank: tl.tensor, projected_1: tl.tensor, up_1: tl.tensor, rank_1: tl.tensor,
+    projected_2: tl.tensor, up_2: tl.tensor, rank_2: tl.tensor, parts: tl.tensor,
     out_batch: tl.tensor, out_row: tl.tensor, rows: tl.tensor, width: tl.tensor, depth: tl.tensor, gelu: tl.tensor,
     ROW_SCALES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -86,9 +89,27 @@ def _text_linear(
     if x_scale is not None:
         x_scale = tl.load(x_scale + batch * x_scale_batch + row, row < rows)
     result = finish(total, x_scale, scale, bias, column, ROW_SCALES)
+    if up is not None:
+        projected, up = _pick(layer, projected, projected_1, projected_2), _pick(layer, up, up_1, up_2)
+        rank = tl.multiple_of(_pick(layer, rank, rank_1, rank_2), STEP)
+        projected += (batch * rows + row) * parts * rank + tl.arange(0, STEP)[:, None]
+        up += column * rank + tl.arange(0, STEP)[None, :]
+        for term in range(0, parts * rank, STEP):
+            factor = tl.load(up + tl.multiple_of(term % rank, STEP))
+            result = tl.dot(factor, tl.load(projected + term, row < rows, 0.0), result)
     if gelu != 0:
         result = gelu_tanh(result, False)
     tl.store(out + batch * out_batch + row * out_row + column, result.to(out.dtype.element_ty), row < rows)
+
+
+def _lora_operands(weights: Sequence[Weight]) -> list[Tensor | int | None]:
+    """Three layers' projections, up factors and ranks, then the parts. A layer without a LoRA has rank 0."""
+    loras = [weight.lora for weight in weights]
+    some = next(filter(None, loras), None)
+    if some is None or some.projected is None:
+        return [*[None, None, 0] * 3, 0]
+    layers = [(lora.projected, lora.up, lora.rank) if lora else (some.projected, some.up, 0) for lora in loras]
+    return [*(part for layer in (layers * 3)[:3] for part in layer), some.projected.shape[-1] // some.rank]
 
 
 def native(x: Tensor | Quantized, weights: Sequence[Weight], outs: Sequence[Tensor], gelu: bool = False) -> None:
@@ -103,7 +124,8 @@ def native(x: Tensor | Quantized, weights: Sequence[Weight], outs: Sequence[Tens
     launch(
         _text_linear, (ceil_div(rows, ROWS), len(layers) * width // COLUMNS, batch),
         data, *data.stride()[:2], x_scale, 0 if x_scale is None else x_scale.stride(0),
-        *(part for layer in (layers * 3)[:3] for part in layer), *outs[0].stride()[:2], rows, width, depth, int(gelu),
+        *(part for layer in (layers * 3)[:3] for part in layer), *_lora_operands(weights),
+        *outs[0].stride()[:2], rows, width, depth, int(gelu),
         epilogue.has_row_scales(weights[0]), ROWS, COLUMNS, step, num_stages=stages,
     )  # fmt: skip
 

@@ -10,7 +10,7 @@ from .host import sampling
 from .host.patchers import network, samples_as_qwen_image
 from .host.types import Executor, Guider, Patcher
 from .run import Run
-from .runtime.state import find_state
+from .runtime.state import release_on_detach
 from .settings import KEY, Settings
 
 PATCHES = ("patches_uuid", "object_patches", "weight_wrapper_patches", "hook_patches", "injections", "model_options")
@@ -48,20 +48,10 @@ def _clone(model: Patcher, settings: Settings) -> Patcher:
     clone = model.clone()
     clone.set_attachments(KEY, settings)
     sampling.wrap_sampling(clone, _sample)
-    sampling.on_detach(clone, _on_detach)
+    sampling.on_detach(clone, release_on_detach)
     return clone
 
 
 def _sample(executor: Executor[Guider], *args: Any, **kwargs: Any) -> Tensor:
     guider = executor.class_obj
     return Run(guider.model_patcher.get_attachment(KEY), guider).sample(executor, *args, **kwargs)
-
-
-def _on_detach(patcher: Patcher, unloaded: bool) -> None:
-    """ComfyUI also detaches a patcher to reload it, to load a sibling, and when any clone is deleted.
-
-    A sibling without this callback would not tell us of the unload, so making way for one counts as an unload.
-    """
-    state = find_state(network(patcher))
-    if state is not None and not state.running and (unloaded or state.user == id(patcher)):
-        state.release()

@@ -3,27 +3,25 @@
 import logging
 import time
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.backend import Refusal
+from ..kernels.backend import Refusal, is_out_of_memory
 from . import status
-from .families import family_of
 from .host import overrides, patchers
-from .host.reloading import loading_once
-from .host.sampling import wrap_forward
+from .host.sampling import is_cancel, wrap_forward
 from .host.types import Executor, Guider, Patcher, Transformer
-from .linear.plan import Plan, plan_for
+from .host.version import UPDATE
+from .linear.plan import Plan
 from .linear.policy import Policy
+from .preparation import Prepared, prepare
 from .report import features
 from .report.counters import BLOCK, Report
 from .runtime import finite
 from .runtime.context import RunContext
-from .runtime.family import Family, Runner
-from .runtime.placement import Placement, place
-from .runtime.state import state_for
+from .runtime.family import Runner
 from .settings import Settings
 
 LOG = logging.getLogger(__name__)
@@ -37,14 +35,6 @@ class StrictError(RuntimeError):
     """Something fell back, and the user asked to be stopped rather than slowed."""
 
 
-class Prepared(NamedTuple):
-    """What is settled for one card's network before it is loaded."""
-
-    family: Family
-    plan: Plan
-    placement: Placement
-
-
 class Run:
     def __init__(self, settings: Settings, guider: Guider) -> None:
         self._settings, self._guider, self._patcher = settings, guider, guider.model_patcher
@@ -52,86 +42,70 @@ class Run:
         self._report = Report(features.left_out(settings))
         self._card_reports: list[Report] = []
         self._prepared: dict[Transformer, Prepared] = {}
-        self._runners: dict[Transformer, Runner] = {}
+        self._runners: dict[Transformer, Runner | Refusal] = {}
         self._cleanup = ExitStack()
-        self._off_card = self._cleanup.enter_context(ExitStack())
+        self._off_card = ExitStack()
         self._started: float | None = None
 
-    def sample(
-        self,
-        executor: Executor[Guider],
-        noise: Tensor,
-        latent: Tensor,
-        sampler: object,
-        sigmas: Tensor,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tensor:
+    def sample(self, executor: Executor[Guider], *args: Any, **kwargs: Any) -> Tensor:
+        given = dict(zip(("noise", "latent_image", "sampler", "sigmas"), args, strict=False)) | kwargs
         try:
             with self._cleanup:
                 self._prepare()
-                output = executor(noise, latent, sampler, sigmas, *args, **kwargs)
-            self._require_finite(output, latent)
+                output = executor(*args, **kwargs)
+            self._require_finite(output, given.get("latent_image"))
             return output
         except BaseException as error:
             self._report.note(f"The run stopped early: {str(error) or type(error).__name__}")
             raise
         finally:
-            self._publish(len(sigmas) - 1)
+            self._publish(max(len(given.get("sigmas", ())) - 1, 0))
 
     def _prepare(self) -> None:
+        if self._refusal is None:
+            try:
+                self._set_up()
+            except Exception as error:
+                self._refusal = _set_up_failure(error)
+                self._cleanup.close()
         wrap_forward(self._guider, self._stock_forward if self._refusal else self._forward)
-        if self._refusal is OFF:
-            return
-        if self._refusal:
+        if self._refusal and self._refusal is not OFF:
             self._on_fallback(BLOCK, self._refusal)
             self._report.count(BLOCK, self._refusal, calls=0)
-            return
-        for patcher in patchers.on_each_card(self._patcher):
-            self._prepare_card(patcher)
-        copies = [prepared.plan.copies.patcher for prepared in self._prepared.values() if prepared.plan.copies]
-        for patcher in (self._patcher, *copies):
-            self._cleanup.enter_context(loading_once(patcher))
-        if copies:
-            self._cleanup.enter_context(overrides.loaded_with(self._patcher, copies))
 
-    def _prepare_card(self, patcher: Patcher) -> None:
-        network, device = patchers.network(patcher), patcher.load_device
-        family, state = family_of(network), state_for(network, device)
-        assert family is not None
-        state.user, state.running = id(self._patcher), True
-        self._cleanup.callback(state.finish)
-        policy = Policy.of(self._settings, device, patchers.compute_dtype(patcher))
-        plan = plan_for(patcher, self._patcher, policy, family.roles)
-        placement = place(patcher, plan)
-        self._prepared[network] = Prepared(family, plan, placement)
-        if saved := placement.modulation_bytes:
-            self._report.note(f"Modulation weights stay off the card, which saves {saved / 1e9:.1f} GB.")
-            self._cleanup.enter_context(overrides.smaller_by(patcher, saved))
+    def _set_up(self) -> None:
+        self._prepared = prepare(self._settings, self._guider, self._cleanup, self._report)
+        self._cleanup.enter_context(self._off_card)
 
     def _forward(self, executor: Executor[Transformer], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._started = self._started or time.perf_counter()
         network = executor.class_obj
-        if network not in self._prepared:
-            self._report.count(BLOCK, SECOND_MODEL, _block_count(network))
-            self._on_fallback(BLOCK, SECOND_MODEL)
+        if network in self._prepared and network not in self._runners:
+            try:
+                self._runners[network] = self._runner(network, x.dtype)
+            except Exception as error:
+                self._runners[network] = _set_up_failure(error)
+        runner = self._runners.get(network, SECOND_MODEL)
+        if isinstance(runner, Refusal):
+            self._report.count(BLOCK, runner, _block_count(network))
+            self._on_fallback(BLOCK, runner)
             return executor(x, *args, **kwargs)
-        if network not in self._runners:
-            self._runners[network] = self._runner(network, x.dtype)
-        return self._runners[network].forward(executor, x, *args, **kwargs)
+        self._prepared[network].state.graphs.verify()
+        return runner.forward(executor, x, *args, **kwargs)
 
     def _runner(self, network: Transformer, dtype: torch.dtype) -> Runner:
-        on_cards: list[Patcher] = list(self._guider.model_options.get("multigpu_clones", {}).values()) or [
-            self._patcher
-        ]
+        on_cards: list[Patcher] = list(self._guider.model_options.get("multigpu_clones", {}).values())
+        on_cards = on_cards or [self._guider.model_patcher]
         patcher = next(patcher for patcher in on_cards if patchers.network(patcher) is network)
-        family, plan, placement = self._prepared[network]
+        family, state, plan, placement, loras = self._prepared[network]
         if dtype != plan.policy.dtype:  # a wrapper has cast the input, so nothing that was planned holds
             plan = Plan(Policy.of(self._settings, patcher.load_device, dtype), {})
+            if loras and plan.policy.stock_arithmetic:
+                raise TypeError(f"a wrapper gives the model {dtype}, in which no LoRA can stay beside its weight")
+        state.loras.begin(loras, dtype)
         report = Report(features.left_out(self._settings), self._on_fallback)
         self._card_reports.append(report)
         bring_back = self._off_card.enter_context(overrides.off_card(placement.off_card))
-        state = state_for(network, patcher.load_device)
         runner = family.runner(RunContext(patcher, plan, state, report, bring_back, several_cards=len(on_cards) > 1))
         self._cleanup.callback(runner.close)
         return runner
@@ -150,7 +124,7 @@ class Run:
             _logged.add(refusal)
             LOG.warning("Qwen Fast: %s", _describe(feature, refusal))
 
-    def _require_finite(self, output: Tensor, latent: Tensor) -> None:
+    def _require_finite(self, output: Tensor, latent: Tensor | None) -> None:
         if finite.is_finite([output]):
             return
         text = [cond.get("cross_attn") for conds in self._guider.original_conds.values() for cond in conds]
@@ -173,6 +147,14 @@ class Run:
         self._runners.clear()
         self._prepared.clear()
         self._card_reports.clear()
+
+
+def _set_up_failure(error: Exception) -> Refusal:
+    """Our set-up reads much of ComfyUI's insides, and any of that may change. Stock can still run."""
+    if is_out_of_memory(error) or is_cancel(error) or isinstance(error, StrictError):
+        raise error
+    LOG.debug("Qwen Fast: the set-up failed.", exc_info=error)
+    return Refusal(f"the fast path could not be set up ({error!r})", UPDATE)
 
 
 def _block_count(network: Transformer) -> int:

@@ -19,7 +19,7 @@ model_patch.linear
 model_patch.runtime
 model_patch.qwen_image model_patch.qwen_image21
 model_patch.families
-model_patch.status
+model_patch.status model_patch.preparation
 model_patch.run
 model_patch.attach
 model_patch.compare
@@ -93,7 +93,8 @@ def reaches_inside(node):
         named = [arg.value for arg in node.args[1:2] if isinstance(arg, ast.Constant) and isinstance(arg.value, str)]
         function = getattr(node.func, "id", "")
         private = function in ("getattr", "hasattr") and any(re.match("_[^_]", name) for name in named)
-        return private or function in ("vars", "setattr", "delattr")
+        on_others = function in ("vars", "setattr", "delattr") and getattr(node.args[0], "id", "") != "cls"
+        return private or on_others
     if not isinstance(node, ast.Attribute) or getattr(node.value, "id", "") in ("self", "cls", "other"):
         return False
     return node.attr == "__dict__" or (bool(re.match("_[^_]", node.attr)) and node.attr not in NOT_COMFYUIS)

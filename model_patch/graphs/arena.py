@@ -1,36 +1,45 @@
 """Scratch buffers with steady addresses, which all blocks and graphs of one model share."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from ...kernels.formats import Format, Quantized
-
-MIB = 2**20
+from .buffer import Buffer
 
 
 class Arena:
     def __init__(self, device: torch.device, on_move: Callable[[], None]) -> None:
         self._device, self._on_move = device, on_move
         self._namespace = ""
-        self._buffers: dict[str, Tensor] = {}
+        self._buffers: dict[str, Buffer] = {}
         self._views: dict[tuple[str, tuple[int, ...], torch.dtype], Tensor] = {}
+        self._taken: dict[str, int] = {}
 
     @property
     def size(self) -> int:
-        return sum(map(len, self._buffers.values()))
+        return sum(buffer.size for buffer in self._buffers.values())
+
+    @property
+    def unevictable(self) -> int:
+        """The bytes that ComfyUI gets back only by unloading the model."""
+        return sum(buffer.size for buffer in self._buffers.values() if buffer.pages is None)
 
     def take(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A contiguous view of the named buffer. Its contents last until that name is next written."""
+        """A contiguous view of the named buffer. Its contents last until that name is next written, within the run."""
         name = self._namespace + name
         key = (name, tuple(shape), dtype)
         view = self._views.get(key)
         if view is None:
             size = math.prod(shape) * dtype.itemsize
-            view = self._views[key] = self._buffer(name, size)[:size].view(dtype).view(key[1])
+            if name not in self._buffers:
+                self._buffers[name] = Buffer(self._device, self._announce_move)
+            view = self._buffers[name].hold(size)[:size].view(dtype).view(key[1])
+            self._views[key] = view
+        self._taken[name] = max(self._taken.get(name, 0), view.nbytes)
         return view
 
     def take_quantized(self, name: str, shape: Sequence[int], format: Format) -> Quantized:
@@ -46,23 +55,32 @@ class Arena:
         finally:
             self._namespace = ""
 
-    def forget_shapes(self) -> None:
+    @contextmanager
+    def listing(self) -> Iterator[Mapping[str, int]]:
+        """Gives the size of each buffer that is taken inside."""
+        self._taken = {}
+        try:
+            yield self._taken
+        finally:
+            self._taken = {}
+
+    def hold(self, sizes: Mapping[str, int]) -> None:
+        """A graph uses buffers without taking them, and since the last run they may have lost their memory."""
+        for name, size in sizes.items():
+            if self._buffers[name].ready < size:
+                self._buffers[name].hold(size)
+
+    def let_go(self) -> None:
+        """Ends a run."""
         self._views.clear()
+        for buffer in self._buffers.values():
+            buffer.let_go()
 
     def clear(self) -> None:
         self._announce_move()
+        self.let_go()
         self._buffers.clear()
 
     def _announce_move(self) -> None:
         self._on_move()
         self._views.clear()
-
-    def _buffer(self, name: str, size: int) -> Tensor:
-        if name in self._buffers and len(self._buffers[name]) < size:
-            self._announce_move()
-            del self._buffers[name]
-        if name not in self._buffers:
-            # With some room to spare, so that a slightly longer prompt moves nothing.
-            with torch.inference_mode(False):
-                self._buffers[name] = torch.empty(size + size // 16 + 2 * MIB, dtype=torch.uint8, device=self._device)
-        return self._buffers[name]

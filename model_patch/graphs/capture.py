@@ -34,11 +34,25 @@ class Recorder:
         self._branched = False
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
-        with torch.cuda.stream(self._stream):  # cuBLAS has to allocate its workspaces outside a capture
-            square = torch.zeros(64, 64, device=device, dtype=torch.float16)
-            torch.addmm(square[0], square, square.T)
-            torch.mm(square, square)
+        with torch.inference_mode(False):
+            self._squares = torch.zeros(2, 64, 64, device=device, dtype=torch.float16).unbind()
+        self.has_its_workspace()  # cuBLAS has to allocate it outside a capture
         self._stream.synchronize()
+
+    def has_its_workspace(self) -> bool:
+        """Whether cuBLAS's workspace for our stream is still the one that the graphs point at.
+
+        PyTorch owns it, and frees it when any code asks. The next product on the stream then allocates another.
+        """
+        (square, out), current = self._squares, torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(current)
+        with _no_collection(), torch.cuda.stream(self._stream):
+            before = torch.cuda.memory_allocated(self._device)
+            torch.addmm(square[0], square, square.T, out=out)
+            torch.mm(square, square, out=out)
+            allocated = torch.cuda.memory_allocated(self._device) > before
+        current.wait_stream(self._stream)
+        return not allocated
 
     def record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """`torch.cuda.graph` is not used because it synchronises and empties the allocator's cache each time."""

@@ -1,6 +1,6 @@
 """Replays stages of a block as CUDA graphs. A stage runs eagerly once, is captured on its second call, and replays."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
@@ -10,10 +10,11 @@ from ...kernels.backend import Refusal
 from ...kernels.dispatch import Dispatcher
 from ..host.residency import Pinned, Source
 from ..report.counters import Report, Tally
+from .arena import Arena
 from .capture import CaptureError, Recorder
 
-KEPT = 720  # graphs carried into a new run: six shapes of the 20B model
-MOST = 1440
+KEPT = 1920  # graphs carried into a new run: the 20B model at eight picture sizes, with two lengths of text
+MOST = 2880
 STREAMED = Refusal(
     "some weights do not fit on the card, and stream in at every step",
     "Use an 8-bit file or mode 8bit, or free some VRAM.",
@@ -31,6 +32,9 @@ class Caller(Protocol):
     @property
     def report(self) -> Report: ...
 
+    @property
+    def arena(self) -> Arena: ...
+
     def has_room_to_allocate(self) -> bool: ...
 
 
@@ -38,6 +42,13 @@ class Outcome(NamedTuple):
     replayed: bool = False
     captured: bool = False
     refusal: Refusal | None = None
+
+
+class _Rehearsal(NamedTuple):
+    """What a stage did when it ran eagerly."""
+
+    allocates: bool
+    buffers: Mapping[str, int]
 
 
 class _Graph(NamedTuple):
@@ -50,7 +61,7 @@ class GraphStore:
         self._device = device
         self._recorder: Recorder | None = None
         self._graphs: dict[Hashable, _Graph] = {}
-        self._allocates: dict[Hashable, bool] = {}  # for each stage that has run: whether it allocates memory
+        self._rehearsals: dict[Hashable, _Rehearsal] = {}
         self._failure: Refusal | None = None
         self._may_branch = False
 
@@ -59,13 +70,14 @@ class GraphStore:
 
     @property
     def overgrown(self) -> bool:
-        return max(len(self._graphs), len(self._allocates)) > KEPT
+        return max(len(self._graphs), len(self._rehearsals)) > KEPT
 
     def run(self, key: Hashable, sources: Sequence[Source], work: Callable[[], None], caller: Caller) -> Outcome:
         """`work` may touch only the arena and the weights of `sources`, and `key` must settle all that it launches."""
         with Pinned(sources, self._device) as pinned:
             refusal = STREAMED if pinned.streamed else self._failure
-            if pinned.addresses is not None and key in self._allocates and refusal is None:
+            if pinned.addresses is not None and key in self._rehearsals and refusal is None:
+                caller.arena.hold(self._rehearsals[key].buffers)
                 captured = (key, pinned.addresses) not in self._graphs
                 if captured:
                     refusal = self._capture(key, pinned.addresses, work, caller)
@@ -74,20 +86,20 @@ class GraphStore:
                     graph.replay()
                     caller.report.add(tally)
                     return Outcome(True, captured)
-        with caller.ops.tracing() as steps:
+        with caller.ops.tracing() as steps, caller.arena.listing() as buffers:
             work()
         if not pinned.streamed:  # streamed weights may take another path, and so be no rehearsal for a capture
-            self._allocates[key] = any(step.allocates for step in steps)
+            self._rehearsals[key] = _Rehearsal(any(step.allocates for step in steps), buffers)
         return Outcome(refusal=refusal)
 
     def _capture(self, key: Hashable, addresses: Hashable, work: Callable[[], None], caller: Caller) -> Refusal | None:
         if len(self._graphs) >= MOST:
             return FULL
         # When an allocation finds no room, dynamic VRAM evicts weights, and that breaks a capture.
-        if self._allocates[key] and not caller.has_room_to_allocate():
+        if self._rehearsals[key].allocates and not caller.has_room_to_allocate():
             return CROWDED
         self._recorder = self._recorder or Recorder(self._device)
-        self._may_branch = not self._allocates[key]
+        self._may_branch = not self._rehearsals[key].allocates
         try:
             with caller.report.withheld() as tally:
                 self._graphs[key, addresses] = _Graph(self._recorder.record(work), tally)
@@ -101,6 +113,16 @@ class GraphStore:
         """In a capture, what is launched inside will run beside the rest of the stage. Elsewhere it runs in turn."""
         return self._recorder.branch() if self._recorder and self._may_branch else nullcontext()
 
+    def verify(self) -> None:
+        """To be called whenever code that is not ours has run, since that may free what cuBLAS's kernels point at."""
+        if self._recorder is not None and not self._recorder.has_its_workspace():
+            self.drop()
+
+    def forgive(self) -> None:
+        """Ends a run. A capture may have failed for a passing reason, such as a full card, so the next run tries."""
+        if self._failure is not None:
+            self.clear()
+
     def drop(self) -> None:
         """Graphs hold the addresses of buffers, so they must go when one moves."""
         self._graphs.clear()
@@ -110,5 +132,5 @@ class GraphStore:
 
     def clear(self) -> None:
         self.drop()
-        self._allocates.clear()
+        self._rehearsals.clear()
         self._failure = None

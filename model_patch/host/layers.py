@@ -1,15 +1,19 @@
 """Reads ComfyUI's layers. `layer.weight` itself may be off the card, and may lack its LoRAs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
+import comfy.lora
+import comfy.model_patcher
 import comfy.ops
 import torch
 from torch import Tensor
 
 from ...kernels.formats import FP8_TYPES, Weight
+from . import overrides
 from .types import Layer
 
 
@@ -80,12 +84,30 @@ def dequantized(source: Tensor, layer: Layer, part: str, dynamic: bool) -> Tenso
 
 def has_functions(layer: Layer) -> bool:
     """Whether ComfyUI patches the layer on every call, as it does with LoRAs on offloaded layers."""
-    return bool(layer.weight_function or layer.bias_function)
+    return bool(layer.bias_function) or any(type(function) is not GivenBack for function in layer.weight_function)
+
+
+def has_foreign_functions(layer: Layer) -> bool:
+    """Functions that no patch accounts for, and that may so give another result at each call."""
+    functions = (*layer.weight_function, *layer.bias_function)
+    return any(type(function) not in (GivenBack, comfy.model_patcher.LowVramPatch) for function in functions)
+
+
+@dataclass(frozen=True, eq=False)
+class GivenBack:
+    """The weight function by which ComfyUI's own layer gets the LoRAs that we keep beside its weight."""
+
+    key: str
+    patches: list[Any]
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        patched: Tensor = comfy.lora.calculate_weight(self.patches, weight.to(torch.float32, copy=True), self.key)
+        return patched.to(weight.dtype)
 
 
 def own_tensors(layer: Layer) -> list[Tensor]:
     """The weight, its scale and the bias, wherever they now are."""
-    return [part for part in _unwrapped(_parameter(layer, "weight"), _parameter(layer, "bias")) if part is not None]
+    return [part for part in _unwrapped(_parameter(layer, "weight"), _parameter(layer, "bias"))[:3] if part is not None]
 
 
 def _unwrapped(weight: Any, bias: Tensor | None) -> Weight:
@@ -110,15 +132,17 @@ def fetch(layer: Layer, like: Tensor, requantize: bool = False, cast: bool = Tru
     a resident 8-bit weight, but not on the call that loads it and not when it streams; `requantize` always does.
     """
     compute = like.dtype if cast else None
-    data, bias, token = comfy.ops.cast_bias_weight(
-        layer,
-        dtype=_fetched_dtype(layer, "weight", compute),
-        bias_dtype=_fetched_dtype(layer, "bias", compute),
-        device=like.device,
-        offloadable=True,
-        compute_dtype=like.dtype,
-        want_requant=requantize,
-    )
+    only_given_back = layer.weight_function and not has_functions(layer)  # the caller then adds that LoRA itself
+    with overrides.without_weight_functions(layer) if only_given_back else nullcontext():
+        data, bias, token = comfy.ops.cast_bias_weight(
+            layer,
+            dtype=_fetched_dtype(layer, "weight", compute),
+            bias_dtype=_fetched_dtype(layer, "bias", compute),
+            device=like.device,
+            offloadable=True,
+            compute_dtype=like.dtype,
+            want_requant=requantize,
+        )
     try:
         yield _unwrapped(data, bias)
     finally:

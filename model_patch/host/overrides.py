@@ -1,27 +1,31 @@
 """Every temporary patch that we make to ComfyUI's objects. Each lasts for a `with` block, as clones share them.
 
-| Object  | Attribute                              | For                        | By                    |
-|---------|----------------------------------------|----------------------------|-----------------------|
-| block   | `forward`                              | one forward                | `block_forwards`      |
-| network | `_modules`                             | the first-use check of 2.1 | `first_blocks_only`   |
-| network | `reset_prefix_cache`                   | a run of 2.1               | `on_prefix_reset`     |
-| layer   | `weight_function`                      | the first-use check        | `multiplied_in_16_bits` |
-| layer   | `_v`                                   | a run                      | `off_card`            |
-| patcher | `size`                                 | a run                      | `smaller_by`          |
-| patcher | `model_patches_models`                 | a run                      | `loaded_with`         |
-| patcher | `load`                                 | a run                      | `load_replaced`       |
-| patcher | `_load_list`, `restore_loaded_backups` | one load                   | `no_layers_to_load`   |
-| model   | `named_buffers`                        | one load                   | `no_layers_to_load`   |
+| Object  | Attribute                              | For                        | By                         |
+|---------|----------------------------------------|----------------------------|----------------------------|
+| block   | `forward`                              | one forward                | `block_forwards`           |
+| network | `_modules`                             | the first-use check of 2.1 | `first_blocks_only`        |
+| network | `reset_prefix_cache`                   | a run of 2.1               | `on_prefix_reset`          |
+| layer   | `weight_function`                      | the first-use check        | `multiplied_in_16_bits`    |
+| layer   | `weight_function`                      | a run                      | `with_weight_functions`    |
+| layer   | `weight_function`                      | one fetch                  | `without_weight_functions` |
+| layer   | `_v`                                   | a run                      | `off_card`                 |
+| guider  | `model_patcher`                        | a run                      | `sampling_with`            |
+| patcher | all but its patches, on our own clone  | a run                      | `sampling_with`            |
+| patcher | `size`                                 | a run                      | `smaller_by`               |
+| patcher | `model_patches_models`                 | a run                      | `loaded_with`              |
+| patcher | `load`                                 | a run                      | `load_replaced`            |
+| patcher | `_load_list`, `restore_loaded_backups` | one load                   | `no_layers_to_load`        |
+| model   | `named_buffers`                        | one load                   | `no_layers_to_load`        |
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from .types import Layer, Patcher, Transformer
+from .types import Guider, Layer, Patcher, Transformer
 
 Override = AbstractContextManager[None]
 _ABSENT = object()
@@ -67,6 +71,50 @@ def on_prefix_reset(network: Transformer, callback: Callable[[], None]) -> Overr
 def multiplied_in_16_bits(layers: Iterable[Layer]) -> Override:
     """Stock leaves its 8-bit product, which clips large inputs, for any layer that has a weight function."""
     return _overriding("weight_function", [(layer, layer.weight_function or [lambda w: w]) for layer in layers])
+
+
+def without_weight_functions(layer: Layer) -> Override:
+    return _overriding("weight_function", [(layer, [])])
+
+
+@contextmanager
+def with_weight_functions(patcher: Patcher, functions: Mapping[Layer, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+    """Puts each function first on its layer, and again after each load, since a load makes the lists anew."""
+    load = patcher.load
+
+    def others(layer: Layer) -> list[Callable[[Tensor], Tensor]]:
+        return [function for function in layer.weight_function if function is not functions[layer]]
+
+    def install() -> None:
+        for layer, function in functions.items():
+            vars(layer)["weight_function"] = [function, *others(layer)]
+
+    def load_and_install(*args: Any, **kwargs: Any) -> None:
+        load(*args, **kwargs)
+        install()
+
+    try:
+        install()
+        with load_replaced(patcher, load_and_install):
+            yield
+    finally:
+        for layer in functions:
+            vars(layer)["weight_function"] = others(layer)
+
+
+@contextmanager
+def sampling_with(guider: Guider, clone: Patcher) -> Iterator[None]:
+    """The guider gets `clone`, which meanwhile has all that its own MODEL has, but for the weight patches."""
+    own = dict(vars(clone))
+    vars(clone).update(
+        vars(guider.model_patcher), **{name: own[name] for name in ("patches", "patches_uuid", "parent")}
+    )
+    try:
+        with _overriding("model_patcher", [(guider, clone)]):
+            yield
+    finally:
+        vars(clone).clear()
+        vars(clone).update(own)
 
 
 class _NoRoom:

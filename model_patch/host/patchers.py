@@ -8,7 +8,7 @@ import comfy.model_patcher
 import torch
 from torch import Tensor, nn
 
-from .layers import dequantized
+from .layers import dequantized, is_quantized
 from .memory import loaded_patchers
 from .types import Layer, Patcher, Transformer
 
@@ -72,10 +72,16 @@ def restore_modules(patcher: Patcher) -> None:
         patcher.unpatch_model(unpatch_weights=False)
 
 
-def patched_weight(patcher: Patcher, name: str, layer: Layer, part: str) -> Tensor:
-    """The file's values plus every LoRA, in fp32 on the card, whatever another clone has baked into the layer."""
+def patched_weight(
+    patcher: Patcher, name: str, layer: Layer, part: str, staged: Callable[[Tensor], Tensor] = lambda tensor: tensor
+) -> Tensor:
+    """The file's values plus every LoRA, in fp32 on the card, whatever another clone has baked into the layer.
+
+    `staged` may put a plain tensor where the card reads it faster.
+    """
     key = f"{PREFIX}{name}.{part}"
     source = patcher.backup[key].weight if key in patcher.backup else getattr(layer, part)
+    source = source if is_quantized(source) else staged(source)
     source = dequantized(source.to(patcher.load_device), layer, part, patcher.is_dynamic())
     values: Tensor = comfy.lora.calculate_weight(patcher.patches.get(key, []), source.to(torch.float32, copy=True), key)
     return values

@@ -8,10 +8,14 @@ from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
+
 from . import overrides
+from .layers import is_quantized
 from .types import Patcher
 
 _staged: WeakKeyDictionary[Patcher, tuple[object, ...]] = WeakKeyDictionary()
+_idle: dict[type, bool] = {}  # by the patcher's class: whether a repeated pass was seen to change nothing
 
 
 def _traces(patcher: Patcher) -> tuple[object, ...]:
@@ -21,6 +25,7 @@ def _traces(patcher: Patcher) -> tuple[object, ...]:
         patcher.model.current_weight_patches_uuid,
         patcher.load_device,
         *patcher.backup.values(),
+        *(module for name, module in patcher.object_patches.items() if name.startswith("diffusion_model")),
     )
 
 
@@ -29,15 +34,37 @@ def _is_staged(patcher: Patcher) -> bool:
     return len(before) == len(now) and all(a is b for a, b in zip(before, now, strict=True))
 
 
+def _outline(value: Any) -> object:
+    """Enough of an attribute to tell a load that does real work from one that makes equal objects anew."""
+    if isinstance(value, Tensor):
+        small = value.numel() <= 4096 and not value.is_meta and not is_quantized(value)
+        return value.shape, value.dtype, value.device, value.float().nan_to_num().tolist() if small else None
+    if isinstance(value, list | tuple):
+        return [_outline(item) for item in value]
+    return value if isinstance(value, int | float | str | None) else type(value)
+
+
+def _look(patcher: Patcher) -> list[object]:
+    modules = patcher.model.modules()
+    tables = (table for module in modules for table in (vars(module), module._parameters, module._buffers))
+    return [{name: _outline(value) for name, value in table.items()} for table in tables]
+
+
 def loading_once(patcher: Patcher) -> overrides.Override:
-    """ComfyUI's own `load` still runs, with no layers to visit, so its priorities and callbacks stay as they are."""
-    load = patcher.load
+    """ComfyUI's own `load` still runs, with no layers to visit, so its priorities and callbacks stay as they are.
+
+    Another ComfyUI may do real work in that pass, so the first one that could be skipped runs, and is watched.
+    """
+    load, owner = patcher.load, type(patcher)
 
     def load_what_changed(*args: Any, **kwargs: Any) -> None:
         unchanged = _is_staged(patcher) and not kwargs.get("dirty")
         _staged.pop(patcher, None)
-        with overrides.no_layers_to_load(patcher) if unchanged else nullcontext():
+        before = _look(patcher) if unchanged and owner not in _idle else None
+        with overrides.no_layers_to_load(patcher) if unchanged and _idle.get(owner) else nullcontext():
             load(*args, **kwargs)
+        if before is not None:
+            _idle[owner] = _look(patcher) == before
         _staged[patcher] = _traces(patcher)
 
     return overrides.load_replaced(patcher, load_what_changed) if overrides.can_skip_layers(patcher) else nullcontext()

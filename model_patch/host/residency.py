@@ -24,6 +24,7 @@ class Source(NamedTuple):
 
     layer: Layer
     tensors: Callable[[Layer], Sequence[Tensor]] = own_tensors
+    beside: Sequence[Tensor] = ()  # tensors of our own that are read with it
 
 
 class Pinned:
@@ -41,14 +42,16 @@ class Pinned:
 
     def __enter__(self) -> "Pinned":
         addresses: list[int] = []
-        for layer, tensors in self._sources:
-            if has_functions(layer):
+        for layer, tensors, beside in self._sources:
+            if has_functions(layer) or (beside and beside[0].device != self._device):
                 self.streamed = True
                 return self
             found = self._fault(layer) if "_v" in vars(layer) else self._locate(tensors(layer))
             if not found:
                 return self
             addresses += found
+            for tensor in beside:
+                addresses += tensor.data_ptr(), len(tensor)
         self.addresses = tuple(addresses)
         return self
 

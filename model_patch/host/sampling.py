@@ -1,13 +1,16 @@
 """Where we join ComfyUI's sampling, and how a run is cancelled."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
 
 import comfy.model_management
+import comfy.utils
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ..settings import KEY
 from .types import Guider, Patcher
+
+Item = TypeVar("Item")
 
 
 def wrap_sampling(patcher: Patcher, wrapper: Callable[..., Any]) -> None:
@@ -38,6 +41,15 @@ def wrap_forward(guider: Guider, wrapper: Callable[..., Any]) -> None:
 def stop_if_cancelled() -> None:
     """ComfyUI's layers look for a cancel at each call, so code that runs past them has to look itself."""
     comfy.model_management.throw_exception_if_processing_interrupted()
+
+
+def with_progress(items: Collection[Item]) -> Iterator[Item]:
+    """Moves the running node's progress bar, and stops at a cancel."""
+    bar = comfy.utils.ProgressBar(len(items))
+    for item in items:
+        stop_if_cancelled()
+        yield item
+        bar.update(1)
 
 
 def is_cancel(error: BaseException) -> bool:

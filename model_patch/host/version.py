@@ -13,6 +13,7 @@ UPDATE = "Update Qwen Fast. If this stays, report it with the output of `qwen-fa
 NEEDED = {
     "comfy.lora": ["calculate_weight"],
     "comfy.model_management": ["throw_exception_if_processing_interrupted", "get_free_memory", "loaded_models"],
+    "comfy.model_patcher": ["LowVramPatch"],
     "comfy.ops": ["cast_bias_weight", "uncast_bias_weight"],
     "comfy.quant_ops": ["QuantizedTensor"],
     "comfy.ldm.modules.attention": ["attention_pytorch"],

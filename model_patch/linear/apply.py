@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ...kernels.backend import Refusal
 from ...kernels.dispatch import Dispatcher
-from ...kernels.formats import Quantized
+from ...kernels.formats import LowRank, Quantized, Weight
 from ...kernels.operation import eager
 from ...kernels.qk_norm_rope import HeadNorms
 from ...kernels.text_linear import text_qkv
 from ..graphs.arena import Arena
 from ..graphs.store import STREAMED
-from ..host.layers import fetch, stored_dtype
+from ..host.layers import fetch, has_functions, stored_dtype
 from ..host.modules import is_plain
 from ..host.residency import Pinned, is_streamed
 from ..host.types import Layer
@@ -45,8 +45,25 @@ class Linears:
             return
         keeps_lora = self._stock_arithmetic or (linear.lora_in_16_bits and is_streamed(linear.source, out.device))
         product = Product(x, out, gelu, linear.input_format, linear.few_rows)
-        with linear.format.fetch(linear.layer, out, requantize=not keeps_lora) as weight:
+        with self._fetch(linear, out, requantize=not keeps_lora) as weight:
             linear.format.multiply(self._matmuls, product, linear.layer, weight)
+
+    @contextmanager
+    def _fetch(self, linear: Decision, like: Tensor, requantize: bool) -> Iterator[Weight]:
+        """When ComfyUI runs a layer's weight functions, the one that adds its LoRA is among them."""
+        assert linear.format is not None
+        with linear.format.fetch(linear.layer, like, requantize) as weight:
+            beside = None if has_functions(linear.layer) else linear.lora
+            yield weight if beside is None else weight._replace(lora=self._on_card(beside, like))
+
+    def _on_card(self, lora: LowRank, like: Tensor) -> LowRank:
+        if lora.down.device == like.device:
+            return lora
+        down, up, scale = (
+            self._arena.take(f"lora {name}", part.shape, part.dtype).copy_(part)
+            for name, part in (("down", lora.down), ("up", lora.up), ("scale", lora.scale))
+        )
+        return LowRank(down, up, scale)
 
     def apply_text_qkv(self, linears: Sequence[Decision], x: Tensor | Quantized, outs: Sequence[Tensor]) -> None:
         if not self._in_one_launch(linears, x, outs):
@@ -62,11 +79,9 @@ class Linears:
         if refusal is None:
             with Pinned([linear.source for linear in linears], outs[0].device) as pinned, ExitStack() as fetched:
                 if pinned.addresses is not None:
-                    weights = [
-                        fetched.enter_context(linear.format.fetch(linear.layer, outs[0], requantize=True))
-                        for linear in linears
-                        if linear.format
-                    ]
+                    weights = [fetched.enter_context(self._fetch(linear, outs[0], True)) for linear in linears]
+                    project = self._matmuls.projected
+                    weights = [project(x, weight, outs[0].dtype, True, slot) for slot, weight in enumerate(weights)]
                     return self._ops.attempt(text_qkv, x, weights, outs)
             if not pinned.streamed:  # They load now, one at a time. Separate launches give the same bits.
                 return False

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ...kernels.backend import Refusal
-from ...kernels.formats import FP8_TYPES, ROTATION_GROUP, Format
+from ...kernels.formats import FP8_TYPES, ROTATION_GROUP, Format, LowRank
 from ..host.layers import has_bias, stored_dtype
 from ..host.modules import is_plain
 from ..host.residency import Source
@@ -22,6 +22,10 @@ FOREIGN = Refusal(
 )
 OTHER_TYPE = Refusal("the weights are stored in another type than the model computes in")
 AS_STOCK = Refusal("stock's own 8-bit layers run, to keep its arithmetic", "Use mode fast with native_kernels on.")
+NO_RAM = Refusal(
+    "too little RAM is free for 8-bit copies of the layers, so they run as in mode fast",
+    "Free some RAM, or use an 8-bit file with plain LoRAs, which needs no copies.",
+)
 REPATCHED = Refusal(
     "ComfyUI patches the weights during the run, as it does for hook LoRAs and for offloading without dynamic VRAM",
     "Use ordinary LoRAs, and leave dynamic VRAM on.",
@@ -42,6 +46,7 @@ class Decision:
     wants_copy: Format | None = None  # the format of a copy that would serve the mode better
     rounds_to_8_bits: bool = False  # we or stock do, so the two may differ by that much
     lora_in_16_bits: bool = False  # while it streams, its LoRA is not rounded into the 8-bit weight
+    lora: LowRank | None = None  # beside the weight, where ComfyUI does not add it
 
     @property
     def layer(self) -> Layer:
@@ -50,17 +55,22 @@ class Decision:
 
     @property
     def source(self) -> Source:
-        return Source(self.layer) if self.format is None else Source(self.layer, self.format.tensors)
+        beside = self.lora[:3] if self.lora else ()
+        return Source(self.layer) if self.format is None else Source(self.layer, self.format.tensors, beside)
 
     @property
     def layout(self) -> tuple[object, ...]:
         """Two decisions with one layout launch the same kernels, and differ only in addresses."""
-        arithmetic = self.format, self.input_format, self.few_rows, self.rounds_to_8_bits
+        arithmetic = self.format, self.input_format, self.few_rows, self.rounds_to_8_bits, self.lora is not None
         return type(self.layer).__qualname__, *arithmetic, self.why_called, self.why_16_bit
 
     def with_copy(self, copy: Copy) -> "Decision":
         converted = replace(self, format=Converted(copy.format), copy=copy, input_format=copy.format)
         return replace(converted, why_16_bit=None, wants_copy=None)
+
+    def with_lora(self, lora: LowRank) -> "Decision":
+        """For few rows, adding the LoRA to the product is cheaper than adding it to the weight."""
+        return replace(self, lora=lora, few_rows=not self.role.many_rows)
 
     def patched_at_each_call(self, policy: Policy) -> "Decision":
         """ComfyUI then hands over 16-bit weights, so quantising the input would only lose precision."""

@@ -1,16 +1,19 @@
 """The matrix products, on weights that are already on the card. Each writes into a buffer of the caller's."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...kernels.dispatch import Dispatcher
-from ...kernels.formats import Format, Quantized, Weight, rotate
+from ...kernels.formats import FP8_TYPES, Format, Quantized, Weight, rotate
 from ...kernels.gemm_8bit import gemm_8bit
+from ...kernels.low_rank import DEPTH, project_down
 from ...kernels.operation import eager
 from ...kernels.quantize import quantize
 from ...kernels.text_linear import text_linear
+from ...kernels.upcast import upcast
 from ..graphs.arena import Arena
 from ..report.counters import Report
 
@@ -32,16 +35,17 @@ class Matmuls:
 
     def in_8_bits(self, product: Product, weight: Weight, format: Format) -> None:
         tokens = self._quantized(product.x, format)
+        weight = self.projected(tokens, weight, product.out.dtype, product.few_rows)
         if product.few_rows:
             self.ops.run(text_linear, tokens, [weight], [product.out], product.gelu)
         else:
             self.ops.run(gemm_8bit, tokens, weight, product.out, product.gelu)
 
     def in_16_bits(self, product: Product, weight: Weight) -> None:
-        """Only the kernel for few rows reads an fp8 weight. For any other product it has to be widened first."""
+        """Only the kernel for few rows reads an fp8 weight or a LoRA. Any other product needs `widened` first."""
         x, out, gelu = _in_16_bits(product), product.out, product.gelu
         if product.few_rows:
-            self.ops.run(text_linear, x, [weight], [out], gelu)
+            self.ops.run(text_linear, x, [self.projected(x, weight, out.dtype, few_rows=True)], [out], gelu)
         elif self._stock_arithmetic:
             self._as_stock(x, weight, out, gelu)
         elif gelu and weight.bias is not None and out.is_cuda:  # only cuBLASLt's GELU is the tanh form
@@ -52,6 +56,29 @@ class Matmuls:
             for rows, result in [(x.flatten(0, 1), out.flatten(0, 1))] if whole else zip(x, out, strict=True):
                 self.ops.call(_addmm, rows, weight, result)
             deliver(out, out, gelu)
+
+    def widened(self, product: Product, weight: Weight) -> Weight:
+        """The weight as a 16-bit product needs it."""
+        if product.few_rows:
+            return weight
+        # The call that loads a baked LoRA gets 16 bits. It takes the buffer all the same, as the next may be a capture.
+        wide = self.arena.take("weight", weight.data.shape, product.out.dtype)
+        if weight.data.dtype not in FP8_TYPES and weight.lora is None:
+            return weight
+        self.ops.run(upcast, weight, wide)
+        return Weight(wide, weight.bias)
+
+    def projected(
+        self, x: Tensor | Quantized, weight: Weight, dtype: torch.dtype, few_rows: bool, slot: int = 0
+    ) -> Weight:
+        """The weight with its LoRA ready for a product's epilogue. Layers that share a launch need a `slot` each."""
+        if weight.lora is None:
+            return weight
+        *rows, depth = (x.data if isinstance(x, Quantized) else x).shape
+        parts = math.gcd(depth // DEPTH, 4) if few_rows else 1
+        out = self.arena.take(f"lora {slot}", (*rows, parts * weight.lora.rank), dtype)
+        self.ops.run(project_down, x, weight.lora, out)
+        return weight._replace(lora=weight.lora._replace(projected=out))
 
     def _quantized(self, x: Tensor | Quantized, format: Format) -> Quantized:
         if isinstance(x, Quantized):

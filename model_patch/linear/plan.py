@@ -1,19 +1,23 @@
 """The decisions for all linear layers of a MODEL. Placement and the blocks both read this, so they cannot disagree."""
 
+import time
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
+
+import torch
 
 from ..host import patchers
 from ..host.layers import has_functions
 from ..host.modules import is_plain, is_touched, layer_at
 from ..host.types import Layer, Patcher, Transformer
-from .copies import Copies, copies_for
-from .decision import REPLACED, Decision, decide
+from .copies import Copies, find_copies, fit_in_ram, make_copies
+from .decision import NO_RAM, REPLACED, Decision, decide
 from .formats.protocol import Role
 from .policy import Policy
 
+MOST_COPIES = 2  # sets for a card: enough to alternate between two MODELs, as a two-pass workflow does
 Roles = Callable[[Transformer], Iterable[tuple[str, Role]]]
 
 
@@ -24,6 +28,7 @@ class Plan:
     policy: Policy
     decisions: Mapping[str, Decision]  # by the layer's name in the network
     copies: Copies | None = None
+    short_of_ram: bool = False
 
     def decision(self, patcher: Patcher, name: str, layer: Layer, role: Role) -> Decision:
         """Loading swaps in a MODEL's object patches, and hooks can come at any time. Such a layer is decided anew."""
@@ -48,15 +53,30 @@ _kept: WeakKeyDictionary[Patcher, dict[Hashable, _Kept]] = WeakKeyDictionary()
 
 def plan_for(patcher: Patcher, holder: Patcher, policy: Policy, roles: Roles) -> Plan:
     """`holder` is the MODEL that is sampled, which differs from `patcher` for a multi-GPU clone."""
-    patchers.restore_modules(patcher)
     may_copy = not patchers.is_repatched(patcher) and not patcher.injections  # bypass LoRAs call the original layers
     premises = (policy, patcher.patches_uuid, may_copy, *patcher.object_patches)
     by_card, card = _kept.setdefault(holder, {}), (patcher.load_device, id(patcher.model))
-    kept = by_card.get(card)
+    kept = by_card.pop(card, None)
     if kept is None or kept.premises != premises or kept.touched != _touched(kept.plan):
         plan = _make(patcher, policy, roles, may_copy)
-        kept = by_card[card] = _Kept(plan, premises, _touched(plan))
+        kept = _Kept(plan, premises, _touched(plan))
+    if not kept.plan.short_of_ram:  # there may be more next time
+        by_card[card] = kept
+    if kept.plan.copies:
+        kept.plan.copies.last_used = time.monotonic()
     return kept.plan
+
+
+def _make_room_for_copies(device: torch.device) -> None:
+    """Forgets the plans that hold all but the newest sets of copies, however many MODELs ComfyUI caches."""
+    plans = [(by_card, card, kept.plan) for by_card in _kept.values() for card, kept in by_card.items()]
+    held = {plan.copies for *_, plan in plans if plan.copies and plan.copies.patcher.load_device == device}
+    stale = sorted(held, key=lambda copies: -copies.last_used)[MOST_COPIES - 1 :]
+    for by_card, card, plan in plans:
+        if plan.copies in stale:
+            del by_card[card]
+    for copies in stale:
+        copies.unload()
 
 
 def _touched(plan: Plan) -> list[Layer]:
@@ -76,6 +96,18 @@ def _make(patcher: Patcher, policy: Policy, roles: Roles, may_copy: bool) -> Pla
     formats = {name: decision.wants_copy for name, decision in decisions.items() if decision.wants_copy}
     if not (formats and may_copy):
         return Plan(policy, decisions)
-    copies = copies_for(patcher, formats)
+    copies = find_copies(patcher, formats)
+    if copies is None:
+        _make_room_for_copies(patcher.load_device)
+        if not fit_in_ram(decisions[name].original for name in formats):
+            as_fast = {name: _as_fast(patcher, policy, name, decisions[name]) for name in formats}
+            return Plan(policy, decisions | as_fast, short_of_ram=True)
+        copies = make_copies(patcher, formats)
     converted = {name: decisions[name].with_copy(copy) for name, copy in copies.layers.items()}
     return Plan(policy, decisions | converted, copies)
+
+
+def _as_fast(patcher: Patcher, policy: Policy, name: str, wanted: Decision) -> Decision:
+    patched, dynamic = patchers.is_patched(patcher, name), patcher.is_dynamic()
+    decision = decide(policy._replace(mode="fast"), wanted.original, wanted.role, patched, dynamic)
+    return replace(decision, why_16_bit=NO_RAM if wanted.why_16_bit else None)

@@ -1,8 +1,11 @@
 """Takes the 20B model's modulation out of the step: it is a third of the weights, and depends on the timestep alone."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor, nn
 
+from ..host.layers import has_foreign_functions
 from ..host.modules import child, is_plain, layer_at
 from ..host.patchers import is_patched, is_repatched, swapped_names
 from ..host.sampling import stop_if_cancelled
@@ -12,8 +15,9 @@ from ..runtime.blocks import layer_name
 from ..runtime.context import RunContext
 from .layers import MODULATION
 
-MOST_ROWS = 64  # at 4.4 MB each
-LOOK_AHEAD = 63  # steps
+LOOK_AHEAD = 63  # steps; with the present one they fill one tile of the kernel
+MOST_AT_ONCE = 64  # different timesteps in one batch
+SAMPLED_BYTES = 64  # from each end of a tensor
 
 
 def as_stock(block: nn.Module, temb: Tensor, batch: int) -> Tensor:
@@ -23,75 +27,104 @@ def as_stock(block: nn.Module, temb: Tensor, batch: int) -> Tensor:
 
 
 class Modulation:
-    """Serves one run from the model's table, which is keyed by the very bytes of the timestep embedding.
+    """Serves one run. Results are keyed by the very bytes of the timestep embedding.
 
-    With our kernels each row stands alone, and the whole schedule is computed at the first miss. With stock's
-    arithmetic an entry is a whole batch, computed as stock does, because cuBLAS may add up another shape differently.
+    With our kernels each row stands alone, so the schedule is computed at the first miss, into the model's table.
+    With stock's arithmetic a whole batch is computed as stock does, because cuBLAS may add up another shape
+    differently, and it serves only the other passes of its step.
     """
 
     def __init__(self, context: RunContext) -> None:
         self._context, self._blocks, self._table = context, context.network.transformer_blocks, context.state.modulation
         self._as_stock = context.policy.stock_arithmetic
-        self._foreseen: set[tuple[int, int]] = set()
+        self._step: tuple[bytes, Tensor] | None = None
+        self._foreseen: set[Hashable] = set()
         patcher = context.patcher
         swapped = any(stream in name for name in swapped_names(patcher) for stream in MODULATION)
         known = all(_is_silu_and_linear(child(block, stream)) for block in self._blocks for stream in MODULATION)
-        self.usable = known and not swapped and not is_repatched(patcher)
+        self._known = known and not swapped and not is_repatched(patcher)
         names = [layer_name(number, f"{stream}.1") for number in range(len(self._blocks)) for stream in MODULATION]
         self._linears = {
             name: context.decision(name, layer_at(context.network, name), Role.MODULATION)
-            for name in (names if self.usable else ())
+            for name in (names if self._known else ())
         }
-        self.usable &= all(linear.format for linear in self._linears.values())
+        self._known &= all(linear.format for linear in self._linears.values())
+        if self._as_stock:
+            # Stock rounds a LoRA into an 8-bit layer only after the call that loads it, so two passes may differ.
+            patched = [linear.format for name, linear in self._linears.items() if is_patched(patcher, name)]
+            self._known &= not any(format and format.dtype.itemsize == 1 for format in patched)
+        elif self._known:
+            shape = (len(self._blocks), len(MODULATION), 6, context.network.inner_dim)
+            self._table.begin(self._premises(), shape, context.policy.dtype)
 
-        patched = [linear for name, linear in self._linears.items() if self._as_stock and is_patched(patcher, name)]
-        # Stock's arithmetic for a LoRA depends on where the layer lives. That changes between runs, and for an 8-bit
-        # layer even between the call that loads it and the next.
-        self.usable &= not any(linear.format and linear.format.dtype.itemsize == 1 for linear in patched)
-        key = (patcher.patches_uuid, context.policy, *(id(linear.layer) for linear in self._linears.values()))
-        if patched or context.state.modulation_key != key:
-            self._table.clear()
-        context.state.modulation_key = key
+    @property
+    def usable(self) -> bool:
+        """Asked at each forward, since another pack may give a layer a weight function for a single pass."""
+        return self._known and not any(has_foreign_functions(linear.layer) for linear in self._linears.values())
 
     def fill(self, out: Tensor, temb: Tensor, batch: int, options: Options) -> None:
         """Writes every block's modulation into `out`, which is [blocks, rows, stream, 6, D]."""
-        wanted = self._entries(temb)
-        if any(key not in self._table for key, _ in wanted):
-            if sum(entry.shape[1] for entry in self._table.values()) > MOST_ROWS:
-                self._table.clear()
-            coming = self._schedule(temb, batch, options)
-            self._compute({key: rows for key, rows in (*wanted, *coming) if key not in self._table}, batch)
-        torch.cat([self._table[key] for key, _ in wanted], 1, out=out)
-
-    def _entries(self, temb: Tensor) -> list[tuple[bytes, Tensor]]:
-        raw = temb.contiguous().view(torch.uint8).cpu().numpy()
         if self._as_stock:
-            return [(raw.tobytes(), temb)]
-        return [(row.tobytes(), embedding) for row, embedding in zip(raw, temb.split(1), strict=True)]
+            key = b"".join(_keys(temb))
+            if self._step is None or self._step[0] != key:
+                self._step = key, torch.stack([as_stock(block, temb, batch) for block in self._blocks])
+            out.copy_(self._step[1])
+            return
+        for start in range(0, len(temb), MOST_AT_ONCE):
+            rows = temb[start : start + MOST_AT_ONCE]
+            keys = _keys(rows)
+            if not all(key in self._table for key in keys):
+                self._compute(torch.cat([rows, *self._coming(temb, batch, options)]), keys)
+            for index, key in enumerate(keys, start):
+                out[:, index] = self._table.get(key)
 
-    def _schedule(self, temb: Tensor, batch: int, options: Options) -> list[tuple[bytes, Tensor]]:
+    def _premises(self) -> Hashable:
+        """All that the rows depend on. Nothing tells of a change in place, so the ends of each tensor are sampled."""
+        context, linears = self._context, self._linears.values()
+        tensors = [tensor for linear in linears for tensor in linear.source.tensors(linear.layer) if not tensor.is_meta]
+        raw = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors]
+        ends = [end for tensor in raw for end in (tensor[:SAMPLED_BYTES], tensor[-SAMPLED_BYTES:])]
+        by_device = [torch.cat([end for end in ends if end.device == device]) for device in {x.device for x in ends}]
+        counts = sum(torch.bincount(sample.cpu(), minlength=256) for sample in by_device)  # wherever each tensor lives
+        loras = [context.loras.describe(name) for name in self._linears]
+        layers = [id(linear.layer) for linear in linears]
+        return (
+            context.patcher.patches_uuid,
+            context.policy,
+            *layers,
+            *loras,
+            *torch.as_tensor(counts).flatten().tolist(),
+        )
+
+    def _coming(self, temb: Tensor, batch: int, options: Options) -> list[Tensor]:
         """Embeds the coming steps in the shape that ComfyUI will. A wrong guess is only a later miss."""
         sigmas, now = options.get("sample_sigmas"), options.get("sigmas")
-        if self._as_stock or sigmas is None or now is None or (len(temb), batch) in self._foreseen:
+        if sigmas is None or now is None:
             return []
-        self._foreseen.add((len(temb), batch))
-        coming = sigmas[:-1][sigmas[:-1] < now.max()][:LOOK_AHEAD]
-        steps = self._context.patcher.model.model_sampling.timestep(coming).float()
+        now, midpoints = now.max(), sigmas[:-2].log().lerp(sigmas[1:-1].log(), 0.5).exp()  # where `dpm_2` also stops
+        series = next((x for x in (sigmas[:-1], midpoints) if bool(torch.isclose(x.to(now), now).any())), None)
+        if series is None:
+            return []
+        position = int((series > now).sum()) // LOOK_AHEAD
+        if (attempt := (series is midpoints, position, len(temb), batch)) in self._foreseen:
+            return []
+        self._foreseen.add(attempt)
+        steps = self._context.patcher.model.model_sampling.timestep(series[series < now][:LOOK_AHEAD]).float()
         embed, at_zero = self._context.network.time_text_embed, steps.new_zeros(len(temb) - batch)
-        embedded = [embed(torch.cat([step.expand(batch), at_zero]), temb)[:1] for step in steps]
-        return self._entries(torch.cat(embedded)) if embedded else []
+        return [embed(torch.cat([step.expand(batch), at_zero]), temb)[:1] for step in steps]
 
-    def _compute(self, missing: dict[bytes, Tensor], batch: int) -> None:
-        if self._as_stock:
-            for key, temb in missing.items():
-                self._table[key] = torch.stack([as_stock(block, temb, batch) for block in self._blocks])
-            return
-        x = torch.nn.functional.silu(torch.cat(list(missing.values())))[None]
-        out = x.new_empty(len(self._blocks), len(missing), len(MODULATION), 6, x.shape[-1])
+    def _compute(self, embeddings: Tensor, needed: list[bytes]) -> None:
+        missing = {key: row for key, row in zip(_keys(embeddings), embeddings, strict=True) if key not in self._table}
+        x = torch.nn.functional.silu(torch.stack(list(missing.values())))[None]
+        out = x.new_empty(len(missing), len(self._blocks), len(MODULATION), 6, x.shape[-1])
         for index, linear in enumerate(self._linears.values()):
             stop_if_cancelled()
-            self._context.linears.apply(linear, x, out[None, index // 2, :, index % 2].flatten(2))
-        self._table.update(zip(missing, out.split(1, dim=1), strict=True))
+            self._context.linears.apply(linear, x, out[None, :, index // 2, index % 2].flatten(2))
+        self._table.put(list(missing), out, keep=needed)
+
+
+def _keys(temb: Tensor) -> list[bytes]:
+    return [row.tobytes() for row in temb.contiguous().view(torch.uint8).cpu().numpy()]
 
 
 def _is_silu_and_linear(sequence: nn.Module | None) -> bool:

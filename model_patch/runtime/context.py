@@ -35,7 +35,7 @@ class RunContext:
         """`bring_back` lets a layer onto the card that the plan had kept off it."""
         self.patcher, self.network, self.plan, self.policy = patcher, network(patcher), plan, plan.policy
         self.state, self.device, self.arena, self.report = state, state.device, state.arena, report
-        self._bring_back = bring_back
+        self._bring_back, self.loras = bring_back, state.loras
         no_kernels = self.policy.why_no_kernels
         self.ops = Dispatcher(report, dict.fromkeys(features.TRITON, no_kernels) if no_kernels else state.broken)
         self.linears = Linears(self.ops, report, self.arena, self.policy.stock_arithmetic)
@@ -52,7 +52,9 @@ class RunContext:
         decision = self.plan.decision(self.patcher, name, layer, role)
         if decision.copy is None and role is not Role.MODULATION:  # a hook may have come since its copy was planned
             self._bring_back(layer)
-        return decision
+        lora = self.loras.factors(name, decision)
+        # A layer that is called gets its LoRA through its weight function.
+        return decision if lora is None or decision.why_called else decision.with_lora(lora)
 
     @contextmanager
     def checking(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Which layers stay off the card: those that a copy stands in for, and modulation when the rest needs its room."""
+"""Which layers stay off the card: those that a copy stands in for, and modulation when the workflow needs its room."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,7 +11,9 @@ from ..linear.decision import Decision
 from ..linear.formats.protocol import Role
 from ..linear.plan import Plan
 
-WORKING_MEMORY = 2 * 2**30  # the arena, the modulation table and ComfyUI's own margin
+GIB = 2**30
+WORKING_MEMORY = 6 * GIB  # the VAE's at the model's usual sizes, which is more than ours, and LoRAs and tables
+USUAL_ENCODER = 9 * GIB  # it may not have run yet, but it will as soon as the prompt changes
 
 
 class Placement(NamedTuple):
@@ -26,10 +28,11 @@ def place(patcher: Patcher, plan: Plan) -> Placement:
     decisions = plan.decisions.values()
     replaced = [decision for decision in decisions if decision.copy is not None]
     modulation = [decision for decision in decisions if decision.role is Role.MODULATION]
-    needed = patcher.model_size() - _size(replaced) + (plan.copies.patcher.model_size() if plan.copies else 0)
-    if needed + WORKING_MEMORY < memory.room(patcher.load_device):
-        # ComfyUI rounds a LoRA into a resident fp8 layer, and mode 8bit promises to keep it.
-        modulation = [layer for layer in modulation if layer.lora_in_16_bits and plan.policy.mode == "8bit"]
+    weights = patcher.model_size() - _size(replaced) + (plan.copies.patcher.model_size() if plan.copies else 0)
+    others = max(memory.others_in_workflow(patcher), USUAL_ENCODER)
+    if weights + others + WORKING_MEMORY < memory.room(patcher.load_device):
+        # ComfyUI rounds its patches into a resident fp8 layer, and not into one that streams.
+        modulation = [decision for decision in modulation if decision.lora_in_16_bits and plan.policy.mode == "8bit"]
     off_card = tuple(decision.original for decision in (*replaced, *modulation))
     evict(patcher, off_card)
     return Placement(off_card, _size(modulation))

@@ -4,13 +4,21 @@ from collections.abc import Hashable
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...kernels.backend import Refusal
 from ..graphs.arena import Arena
 from ..graphs.store import GraphStore
+from ..host.memory import free_memory
+from ..host.pages import Pages
+from ..host.patchers import network as network_of
+from ..host.types import Patcher
+from ..linear.loras import Loras
+from .table import Table
 
-LARGEST_IDLE_ARENA = 2**30  # a larger one is given back after each run, since the VAE comes next
+# Without dynamic VRAM, ComfyUI cannot evict the arena. A large one is given back if the VAE would miss the room.
+LARGE_ARENA = 2**30
+ROOM_FOR_VAE = 8  # times the arena, as both grow with the picture
 
 
 class ModelState:
@@ -20,13 +28,17 @@ class ModelState:
         self.device = device
         self.graphs = GraphStore(device)
         self.arena = Arena(device, self.graphs.drop)
-        self.modulation: dict[bytes, Tensor] = {}  # by timestep embedding
-        self.modulation_key: Hashable = None  # the weights and arithmetic that made it
+        self.modulation = Table(device)
+        self.loras = Loras(device)
         self.verdicts: dict[Hashable, Refusal | None] = {}  # of first-use checks, by what each covered
         self.broken: dict[str, Refusal] = {}  # features whose kernel did not build
         self.user: int | None = None  # id of the patcher that ran last
         self.running = False
         self._layouts: dict[Hashable, int] = {}
+
+    @property
+    def pages_worth_keeping(self) -> list[Pages]:
+        return [buffer.pages for buffer in (self.loras.buffer, self.modulation.buffer) if buffer.pages]
 
     def number_layout(self, layout: Hashable) -> int:
         """A small number for a large description, since it is hashed at every block."""
@@ -35,18 +47,23 @@ class ModelState:
     def finish(self) -> None:
         """Ends a run, and bounds what it leaves behind."""
         self.running = False
-        if self.arena.size > LARGEST_IDLE_ARENA:
+        self.arena.let_go()
+        for buffer in (self.loras.buffer, self.modulation.buffer):
+            buffer.let_go(worth_keeping=True)
+        self.graphs.forgive()
+        held = self.arena.unevictable
+        if held > LARGE_ARENA and free_memory(self.device) < ROOM_FOR_VAE * held:
             self.graphs.clear()
             self.arena.clear()
         elif self.graphs.overgrown:
             self.graphs.clear()
-        self.arena.forget_shapes()
 
     def release(self) -> None:
         """Gives back all VRAM, and gives what failed another chance."""
         self.graphs.clear()
         self.arena.clear()
         self.modulation.clear()
+        self.loras.clear()
         self.broken.clear()
         self.verdicts = {key: None for key, refusal in self.verdicts.items() if refusal is None}
 
@@ -63,3 +80,13 @@ def state_for(network: nn.Module, device: torch.device) -> ModelState:
     if state is None or state.device != device:
         state = _states[network] = ModelState(device)
     return state
+
+
+def release_on_detach(patcher: Patcher, unloaded: bool) -> None:
+    """ComfyUI also detaches a patcher to reload it, to load a sibling, and when any clone is deleted.
+
+    A sibling without this callback would not tell us of the unload, so making way for one counts as an unload.
+    """
+    state = find_state(network_of(patcher))
+    if state is not None and not state.running and (unloaded or state.user == id(patcher)):
+        state.release()

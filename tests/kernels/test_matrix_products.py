@@ -4,9 +4,11 @@ from kernel_cases import HALVES, ON_GPU, error, noise, poisoned, quantized, quan
 
 from qwen_fast.kernels import gemm_8bit as gemm_module
 from qwen_fast.kernels.backend import Card
-from qwen_fast.kernels.formats import FP8_TYPES, Format, Quantized, Weight
+from qwen_fast.kernels.formats import FP8_TYPES, Format, LowRank, Quantized, Weight
 from qwen_fast.kernels.gemm_8bit import gemm_8bit
+from qwen_fast.kernels.low_rank import project_down
 from qwen_fast.kernels.text_linear import text_linear, text_qkv
+from qwen_fast.kernels.upcast import upcast
 
 pytestmark = pytest.mark.kernels
 WIDTH = 3072 if ON_GPU else 256
@@ -87,3 +89,59 @@ def test_gemm_8bit_takes_a_plain_fp8_layer_and_gives_zero_rows_the_bias():
     run_native(gemm_8bit, x, weight, out)
     assert error(out, exact(x, weight)) < max(rounding(dtype), 2e-3)
     assert torch.equal(out[0, 2], weight.bias.to(dtype))
+
+
+def lora_of(rank, dtype):
+    return LowRank(
+        noise(rank, WIDTH, dtype=dtype, scale=WIDTH**-0.5),
+        noise(WIDTH, rank, dtype=dtype, scale=rank**-0.5),
+        noise(rank, dtype=torch.float32),
+    )
+
+
+def projected(x, weight, lora, parts):
+    """The weight with its LoRA, as a product takes it, and the weight that this stands for."""
+    rows = (x.data if isinstance(x, Quantized) else x).shape[:2]
+    out = poisoned(*rows, parts * lora.rank, dtype=lora.up.dtype)
+    run_native(project_down, x, lora, out)
+    expected = torch.empty_like(out)
+    project_down.reference(x, lora, expected)
+    assert error(out, expected) < rounding(out.dtype)
+    return weight._replace(lora=lora._replace(projected=out)), Weight(weight.widened() + lora.product(), weight.bias)
+
+
+@pytest.mark.parametrize("rank", [16, 64, 80])
+@pytest.mark.parametrize("format", [Format.FP8, Format.ROTATED_INT8])
+@pytest.mark.parametrize("tiles", ["this card's", "a consumer card's"] if ON_GPU else ["this card's"])
+def test_gemm_8bit_adds_a_lora_before_gelu(monkeypatch, tiles, format, rank):
+    if tiles == "a consumer card's":
+        tile = gemm_module.tile_for(Card((8, 9), 128))
+        monkeypatch.setattr(gemm_module, "tile_for", lambda gpu: tile)
+    dtype, rows = HALVES[-1], 1157 if ON_GPU else 131
+    x, out = quantized(noise(2, rows, WIDTH), format), poisoned(2, rows, WIDTH, dtype=dtype)
+    weight, merged = projected(x, quantized_weight(*dense(dtype)[:2], format), lora_of(rank, dtype), 1)
+    run_native(gemm_8bit, x, weight, out, True)
+    assert error(out, exact(x, merged, True)) < max(rounding(dtype), 2e-3)
+
+
+def test_text_qkv_adds_each_layer_s_own_lora_and_changes_no_bit_by_joining_them():
+    dtype = HALVES[-1]
+    x, plain = noise(2, 65, WIDTH, dtype=dtype), dense(dtype)
+    pairs = [projected(x, dense(dtype), lora_of(rank, dtype), 2) for rank in (16, 80)]
+    weights, merged = zip(pairs[0], (plain, plain), pairs[1], strict=True)
+    outs = list(poisoned(3, 2, 65, WIDTH, dtype=dtype))
+    run_native(text_qkv, x, weights, outs)
+    for weight, whole, out in zip(weights, merged, outs, strict=True):
+        assert error(out, exact(x, whole)) < rounding(dtype)
+        alone = poisoned(2, 65, WIDTH, dtype=dtype)
+        run_native(text_linear, x, [weight], [alone])
+        assert torch.equal(alone, out)
+
+
+@pytest.mark.parametrize("stored", [FP8_TYPES[0], HALVES[-1]])
+def test_upcast_adds_a_lora(stored):
+    dtype = HALVES[-1]
+    weight = Weight(dense(dtype).data.to(stored), None, noise(1, dtype=torch.float32), lora_of(48, dtype))
+    out = poisoned(WIDTH, WIDTH, dtype=dtype)
+    run_native(upcast, weight, out)
+    assert error(out, weight.widened() + weight.lora.product()) < rounding(dtype)

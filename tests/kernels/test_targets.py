@@ -8,8 +8,9 @@ import torch
 from qwen_fast.kernels import backend
 from qwen_fast.kernels.attention import attention
 from qwen_fast.kernels.backend import Card
-from qwen_fast.kernels.formats import Format, Quantized, Weight
+from qwen_fast.kernels.formats import Format, LowRank, Quantized, Weight
 from qwen_fast.kernels.gemm_8bit import gemm_8bit
+from qwen_fast.kernels.low_rank import project_down
 from qwen_fast.kernels.norm_modulate import norm_modulate
 from qwen_fast.kernels.qk_norm_rope import HeadNorms, Prefix, Rope, qk_norm_rope
 from qwen_fast.kernels.quantize import quantize
@@ -41,6 +42,10 @@ def launch_all(rows, gpu):
     text_qkv.native(x, [Weight(matrix, bias)] * 3, [x] * 3)
     text_linear.native(x, [plain_fp8], [x], True)
     upcast.native(plain_fp8, matrix)
+    lora = LowRank(empty(64, WIDTH), empty(WIDTH, 64), empty(64, dtype=torch.float32), empty(1, rows, 64))
+    project_down.native(x, lora, lora.projected)
+    text_linear.native(x, [plain_fp8._replace(lora=lora)], [x], True)
+    upcast.native(plain_fp8._replace(lora=lora), matrix)
     if gpu.hopper:
         attention.native(x, x, x, WIDTH // 128, x)
     for format in [Format.ROTATED_INT8, Format.FP8][: 1 + gpu.fp8]:
@@ -49,6 +54,8 @@ def launch_all(rows, gpu):
         quantize.native(x, tokens)
         norm_modulate.native(x, row, row, 1e-6, tokens)
         gemm_8bit.native(tokens, weight, x, True)
+        project_down.native(tokens, lora, lora.projected)
+        gemm_8bit.native(tokens, weight._replace(lora=lora), x, True)
         if format is Format.ROTATED_INT8:
             text_qkv.native(tokens, [weight] * 3, [x] * 3)
 

@@ -35,7 +35,7 @@ def test_fast_is_as_precise_as_stock(file, features):
     assert_native(ours, "text_qkv", "modulation", *features)
 
 
-@pytest.mark.parametrize(("file", "bound"), [("bf16", 0.1), ("fp8", 0.1), ("int8_convrot", 0.1)])
+@pytest.mark.parametrize(("file", "bound"), [("bf16", 0.007), ("fp8", 0.005), ("int8_convrot", 0.004)])
 def test_8bit_stays_near_fp32_on_the_same_weights(file, bound):
     truth = sample(model(1, format="bf16" if file == "int8_convrot" else file, dtype=torch.float32), **BRIEF)
     ours = moded(model(1, format=file), "8bit")
@@ -46,7 +46,7 @@ def test_8bit_stays_near_fp32_on_the_same_weights(file, bound):
 def test_8bit_takes_int8_on_a_card_without_fp8(monkeypatch):
     monkeypatch.setattr(backend, "card", lambda device: backend.Card((8, 6), 4))
     truth, ours = sample(model(1, dtype=torch.float32), **BRIEF), moded(model(1), "8bit")
-    assert measured(sample(ours, **BRIEF), truth) <= 0.1
+    assert measured(sample(ours, **BRIEF), truth) <= 0.0035
     assert_native(ours, "gemm_8bit", "quantize")
 
 
@@ -74,7 +74,7 @@ def test_qwen_image_21(mode):
         return nodes.common_ksampler(patcher, 1, 3, 1.0, "euler", "simple", prompt, prompt, latent)[0]["samples"]
 
     truth, stock = sample21(seeded_model21(1, dtype=torch.float32)), seeded_model21(1, dtype=HALF)
-    bound = 1.1 * measured(sample21(stock), truth) if mode == "fast" else 0.1
+    bound = 1.1 * measured(sample21(stock), truth) + (0.005 if mode == "8bit" else 0)
     ours = moded(stock, mode)
     assert measured(sample21(ours), truth) <= bound
     assert_native(ours, "swiglu", "prefix_cache", *["gemm_8bit"] * (mode == "8bit"))

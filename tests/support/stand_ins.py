@@ -72,6 +72,9 @@ class Recorder:
             raise CaptureError(repr(error)) from error
         return recording
 
+    def has_its_workspace(self):
+        return True
+
     def branch(self):
         return nullcontext()
 

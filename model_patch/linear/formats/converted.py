@@ -12,7 +12,6 @@ from ...host import layers
 from ...host.types import Layer
 from ..matmul import Matmuls, Product
 from .comfy_layer import multiply_in_16_bits
-from .fp8 import widened
 from .protocol import Choice, Use
 
 
@@ -60,6 +59,6 @@ class Converted:
 
     def multiply(self, matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:
         if product.input_format is None:  # 2.1's prefix keeps its input in 16 bits
-            multiply_in_16_bits(matmuls, product, layer, widened(matmuls, product, weight))
+            multiply_in_16_bits(matmuls, product, layer, matmuls.widened(product, weight))
         else:
             matmuls.in_8_bits(product, weight, self.format)

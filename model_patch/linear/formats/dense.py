@@ -32,4 +32,4 @@ class Dense(ComfyLayer):
         return Choice(Format.FP8 if use.card.fp8 else Format.ROTATED_INT8, copy=True)
 
     def multiply(self, matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:
-        multiply_in_16_bits(matmuls, product, layer, weight)
+        multiply_in_16_bits(matmuls, product, layer, matmuls.widened(product, weight) if weight.lora else weight)

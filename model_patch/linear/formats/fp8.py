@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 
 from ....kernels.formats import FP8_TYPES, Format, Weight
-from ....kernels.upcast import upcast
 from ...host.layers import Operations, describe
 from ...host.types import Layer
 from ..matmul import Matmuls, Product
@@ -54,16 +53,4 @@ class Fp8(ComfyLayer):
         if product.input_format is Format.FP8 and weight.data.dtype == E4M3:
             matmuls.in_8_bits(product, weight, Format.FP8)
         else:
-            multiply_in_16_bits(matmuls, product, layer, widened(matmuls, product, weight))
-
-
-def widened(matmuls: Matmuls, product: Product, weight: Weight) -> Weight:
-    """The weight as a 16-bit product needs it. The kernel for few rows reads fp8 as it is."""
-    if product.few_rows:
-        return weight
-    # The call that loads a LoRA gets 16 bits. It takes the buffer all the same, as the next may be a capture.
-    wide = matmuls.arena.take("weight", weight.data.shape, product.out.dtype)
-    if weight.data.dtype not in FP8_TYPES:
-        return weight
-    matmuls.ops.run(upcast, weight, wide)
-    return Weight(wide, weight.bias)
+            multiply_in_16_bits(matmuls, product, layer, matmuls.widened(product, weight))

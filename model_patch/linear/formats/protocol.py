@@ -73,4 +73,4 @@ class WeightFormat(Protocol):
         """The patched weights on `like`'s device. `requantize` rounds a LoRA into an 8-bit weight."""
 
     def multiply(self, matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:
-        """`weight` is what `fetch` gave. ComfyUI hands over a layer in 16 bits whenever it has to patch it first."""
+        """`weight` is what `fetch` gave, and any LoRA beside it. A layer that ComfyUI has to patch comes in 16 bits."""

@@ -65,9 +65,6 @@ def test_offload_keeps_int8s_rotation_and_its_lora(mode):
 @pytest.mark.parametrize("format", ["bf16", "fp8", "fp8_scaled", "int8_convrot"])
 @pytest.mark.parametrize("lora", [False, pytest.param(True, marks=dynamic_only)], ids=["plain", "lora"])
 def test_where_a_weight_lives_changes_no_bit(mode, format, lora):
-    """Except where stock itself adds a LoRA in another precision when it offloads, which the next test covers."""
-    if (mode, format, lora) == ("fast", "fp8", True):
-        pytest.skip("follows stock, which rounds the LoRA into resident layers only")
     resident = sample(moded(load(lora, format=format), mode))
     for share in (0.5, 0):
         with room_for(share):

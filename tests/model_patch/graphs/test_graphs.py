@@ -4,12 +4,12 @@ import pytest
 import torch
 from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
-from qwen_fast.model_patch.graphs import store
+from qwen_fast.model_patch.graphs import buffer, store
 from qwen_fast.model_patch.graphs.capture import Recorder
 from qwen_fast.model_patch.qwen_image import block
 from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
-from qwen_fast.tools.seeded import seeded_lora
+from qwen_fast.tools.seeded import ATTENTION, MODULATION, seeded_lora
 
 pytestmark = pytest.mark.gpu
 
@@ -90,7 +90,6 @@ def test_a_failed_capture_falls_back_and_leaves_cuda_usable(monkeypatch, fault):
     assert states(ours)["cuda_graph"] == "fallback"
     assert "capture failed" in last_status(ours)["features"]["cuda_graph"]["reason"]
     assert torch.randn(4, device="cuda").isfinite().all()
-    comfy.model_management.unload_all_models()
     assert torch.equal(sample(ours), expected)
     assert_fast_path(ours)
 
@@ -139,3 +138,38 @@ def test_norm_weights_of_another_type_stay_on_kernels_and_graphs():
     expected, ours = sample(moded(stock, cuda_graphs=False)), moded(stock)
     assert torch.equal(sample(ours), expected)
     assert_fast_path(ours)
+
+
+@pytest.mark.parametrize("mode", ["exact", "fast"])
+def test_graphs_are_recorded_anew_when_pytorch_frees_the_cublas_workspace(mode):
+    ours, job = moded(model(), mode), {"size": (512, 512)}
+    expected = [sample(ours, **job) for _ in range(2)][-1]
+    torch._C._cuda_clearCublasWorkspaces()
+    bystanders = [torch.full((size,), 7, dtype=torch.uint8, device="cuda") for size in (2**20, 2**25) * 8]
+    assert torch.equal(sample(ours, **job), expected)
+    assert last_status(ours)["graphs"]["captures"] > 0
+    assert all(bool((x == 7).all()) for x in bystanders)
+    sample(ours, **job)
+    assert last_status(ours)["graphs"]["captures"] == 0
+
+
+def test_a_second_lap_over_growing_sizes_captures_nothing():
+    ours, sizes = moded(model()), [(1664, 928), (928, 1664), (1584, 1056), (1472, 1136), (1328, 1328)]
+    first = [sample(ours, size=size, cfg=1.0) for size in sizes]
+    for size, expected in zip(sizes, first, strict=True):
+        assert torch.equal(sample(ours, size=size, cfg=1.0), expected)
+        assert last_status(ours)["graphs"]["captures"] == 0
+
+
+def test_comfyui_can_take_the_arena_and_the_tables_while_the_graphs_stay(monkeypatch):
+    monkeypatch.setattr(buffer, "SMALLEST_PAGED", 0)
+    lora = seeded_lora(2, HEADS, targets=ATTENTION + MODULATION)
+    ours = moded(comfy.sd.load_lora_for_models(model(format="fp8"), None, lora, 1.0, 0)[0])
+    if not ours.is_dynamic():
+        pytest.skip("needs dynamic VRAM")
+    expected, kept = sample(ours), state(ours)
+    for held in (*kept.arena._buffers.values(), kept.loras.buffer, kept.modulation.buffer):
+        assert held.pages._range.free_memory(2**40) > 0
+        assert held.size == 0
+    assert torch.equal(sample(ours), expected)
+    assert last_status(ours)["graphs"] == {"captures": 0, "replays": 12}

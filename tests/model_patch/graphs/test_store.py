@@ -109,3 +109,20 @@ def test_a_failed_capture_runs_the_stage_and_says_why(stage):
 def test_the_store_is_bounded(stage, monkeypatch):
     monkeypatch.setattr(store, "MOST", 2)
     assert [stage.run(2, key)[1] for key in "abc"] == [CAPTURED, CAPTURED, Outcome(refusal=store.FULL)]
+
+
+def test_the_next_run_tries_again_after_a_failed_capture(stage):
+    stage.run()
+    stage.fault = torch.OutOfMemoryError()
+    assert stage.run(2)[1].refusal
+    stage.graphs.forgive()
+    assert stage.run(2) == [EAGER, CAPTURED]
+
+
+def test_graphs_go_with_the_workspace_that_they_point_at(stage, monkeypatch):
+    stage.run(2)
+    stage.graphs.verify()
+    assert stage.run() == [REPLAYED]
+    monkeypatch.setattr(stand_ins.Recorder, "has_its_workspace", lambda self: False)
+    stage.graphs.verify()
+    assert stage.run() == [CAPTURED]

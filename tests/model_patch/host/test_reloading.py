@@ -4,6 +4,7 @@ import pytest
 import torch
 from sampling import HEADS, moded, model, sample
 
+from qwen_fast.model_patch.host import reloading
 from qwen_fast.tools.seeded import seeded_lora
 
 pytestmark = pytest.mark.gpu
@@ -23,9 +24,28 @@ def test_comfyui_stages_the_model_again_only_after_something_else_touched_it(mon
         assert torch.equal(sample(ours), expected)
         return len(passes)
 
-    assert [stagings(), stagings()] == [1, 0]
+    monkeypatch.setattr(reloading, "_idle", {})
+    assert [stagings(), stagings(), stagings()] == [1, 1, 0]  # the first pass that could be skipped is watched
     for disturb in (lambda: sample(stock), lambda: sample(tuned), comfy.model_management.unload_all_models):
         disturb()
         assert [stagings(), stagings()] == [1, 0]
     ours.partially_unload(ours.offload_device, 1e32)
     assert [stagings(), stagings()] == [1, 0]
+
+
+def test_a_pass_that_does_real_work_is_never_skipped(monkeypatch):
+    ours, passes = moded(model(), "exact"), []
+    if not ours.is_dynamic():
+        pytest.skip("needs dynamic VRAM")
+    visit = type(ours)._load_list
+
+    def newer(patcher, *args, **kwargs):
+        passes.append(1)
+        patcher.model.diffusion_model.proj_out.loads = len(passes)
+        return visit(patcher, *args, **kwargs)
+
+    monkeypatch.setattr(type(ours), "_load_list", newer)
+    monkeypatch.setattr(reloading, "_idle", {})
+    for _ in range(4):
+        sample(ours)
+    assert len(passes) == 4

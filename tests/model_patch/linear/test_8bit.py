@@ -3,7 +3,6 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 from kernel_cases import error
-from offloading import room_for
 from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.kernels import backend
@@ -139,14 +138,9 @@ def test_modulation_leaves_the_card_only_when_it_must_and_changes_no_bit(monkeyp
     if not roomy.is_dynamic():
         pytest.skip("needs dynamic VRAM")
     expected = sample(roomy)
-    assert was_loaded(roomy.model.diffusion_model.transformer_blocks[0].img_mod[1]) != ((file, mode) == ("fp8", "8bit"))
+    assert was_loaded(roomy.model.diffusion_model.transformer_blocks[0].img_mod[1])
     monkeypatch.setattr(memory, "room", lambda device: 0)
-    if (file, mode) == ("fp8", "fast"):  # off the card, the LoRA is not rounded into fp8
-        with room_for(0):  # nor does stock round it then
-            truth = sample(with_lora(model(3, format=file, dtype=torch.float32), targets=MODULATION))
-        assert error(sample(tight), truth) <= error(expected, truth)
-    else:
-        assert torch.equal(sample(tight), expected)
+    assert torch.equal(sample(tight), expected)
     assert_fast_path(tight)
     assert not any(was_loaded(block.img_mod[1]) for block in tight.model.diffusion_model.transformer_blocks)
     assert "off the card" in last_status(tight)["notes"][0]

@@ -1,0 +1,118 @@
+"""Takes plain LoRAs out of ComfyUI's loading, so that the weights on the card never depend on them.
+
+Clones share their modules, and ComfyUI tells what is baked into those by `patches_uuid` alone. So no MODEL's patches
+are ever edited. A long-lived clone without the LoRAs is loaded instead, and its uuid depends only on what remains.
+"""
+
+import uuid
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from . import overrides
+from .layers import GivenBack
+from .memory import loaded_patchers
+from .patchers import PREFIX, is_repatched, lineage
+from .types import Guider, Layer, Patcher
+
+KEPT_CLONES = 2
+
+
+class Term(NamedTuple):
+    """One LoRA on one layer: `scale * up @ down` is added to the weight's rows from `first_row` on."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+    first_row: int
+
+
+class Taken(NamedTuple):
+    """All the patches of one layer's weight."""
+
+    layer: Layer
+    terms: list[Term]
+    given_back: GivenBack
+
+
+def can_take_loras(patcher: Patcher) -> bool:
+    """Not where other code reads the patches: hooks, wrappers, another pack's methods, or clones on other cards."""
+    overridden = any(callable(value) and hasattr(type(patcher), name) for name, value in vars(patcher).items())
+    several_cards = patcher.get_additional_models_with_key("multigpu")
+    return not (is_repatched(patcher) or patcher.injections or overridden or several_cards)
+
+
+def patched_layers(patcher: Patcher) -> list[str]:
+    keys = (key for key in patcher.patches if key.startswith(PREFIX) and key.endswith(".weight"))
+    return [key[len(PREFIX) : -len(".weight")] for key in keys]
+
+
+def take(patcher: Patcher, name: str, layer: Layer) -> Taken | None:
+    """None unless every patch is a plain LoRA, since other patches do not commute with one."""
+    key = f"{PREFIX}{name}.weight"
+    patches = list(patcher.patches[key])
+    terms = [term for patch in patches if (term := _term(patch, layer))]
+    return Taken(layer, terms, GivenBack(key, patches)) if terms and len(terms) == len(patches) else None
+
+
+def _term(patch: tuple[Any, ...], layer: Layer) -> Term | None:
+    strength, adapter, weight_strength, offset, function, *unknown = patch
+    if (type(adapter).__module__, type(adapter).__name__) != ("comfy.weight_adapter.lora", "LoRAAdapter"):
+        return None
+    up, down, alpha, *extras = adapter.weights  # a Tucker core, DoRA's norms and a new shape
+    if unknown or weight_strength != 1 or function is not None or any(extra is not None for extra in extras):
+        return None
+    axis, first_row, rows = offset or (0, 0, layer.out_features)
+    fits = axis == 0 and first_row + rows <= layer.out_features and len(down) > 0
+    if not fits or (up.shape, down.shape) != ((rows, len(down)), (len(down), layer.in_features)):
+        return None
+    return Term(down, up, float(strength) * (1.0 if alpha is None else float(alpha) / len(down)), first_row)
+
+
+# By the MODEL that the loader made, which lives as long as any clone of it does.
+_clones: WeakKeyDictionary[Patcher, list[Patcher]] = WeakKeyDictionary()
+
+
+def clone_without(patcher: Patcher, taken: Collection[Taken]) -> Patcher:
+    """It has no parent: when a loaded clone is collected, ComfyUI goes on with the parent's patches."""
+    keys = {entry.given_back.key for entry in taken}
+    remaining = {key: list(patches) for key, patches in patcher.patches.items() if key not in keys}
+    family = [
+        other
+        for other in lineage(patcher)
+        if other.model is patcher.model and (type(other), other.load_device) == (type(patcher), patcher.load_device)
+    ]
+    clones = _clones.setdefault(family[-1], [])
+    clone = next((clone for clone in clones if _same(clone.patches, remaining)), None)
+    if clone is None:
+        clone = family[-1].clone()
+        equals = (other.patches_uuid for other in family if _same(other.patches, remaining))
+        clone.patches, clone.patches_uuid, clone.parent = remaining, next(equals, uuid.uuid4()), None
+    loaded = loaded_patchers(patcher.load_device)  # ComfyUI holds these only weakly
+    others = [other for other in clones if other is not clone]
+    clones[:] = [clone, *(other for age, other in enumerate(others, 1) if age < KEPT_CLONES or other in loaded)]
+    return clone
+
+
+def _same(first: Any, second: Any) -> bool:
+    """A LoRA node that runs again makes new adapters round the same tensors."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(_same(value, second[key]) for key, value in first.items())
+    if isinstance(first, list | tuple):
+        return len(first) == len(second) and all(map(_same, first, second))
+    if type(first).__module__.startswith("comfy.weight_adapter."):
+        return _same(first.weights, second.weights)
+    return isinstance(first, int | float | str) and first == second
+
+
+@contextmanager
+def sampling_without(guider: Guider, clone: Patcher, taken: Mapping[str, Taken]) -> Iterator[None]:
+    """Wherever ComfyUI's own layer runs meanwhile, it gets its LoRAs through a weight function."""
+    functions = {entry.layer: entry.given_back for entry in taken.values()}
+    with overrides.sampling_with(guider, clone), overrides.with_weight_functions(clone, functions):
+        yield

@@ -1,0 +1,105 @@
+"""Card memory that dynamic VRAM can take back between runs, while its addresses stay ours."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+from weakref import ref
+
+import comfy.memory_management
+import torch
+from comfy.patcher_extension import CallbacksMP
+from torch import Tensor
+
+from ..settings import KEY
+from .memory import loaded_patchers
+from .types import Patcher
+
+PAGE = 32 * 2**20
+ADDRESSES = 4 * 2**30  # for each buffer, at the least; they cost nothing
+
+
+def _range_class() -> Any:
+    found = getattr(sys.modules.get("comfy_aimdo.model_vbar"), "ModelVBAR", None)
+    known = all(hasattr(found, name) for name in ("fault", "unpin", "prioritize", "deprioritize", "loaded_size"))
+    return found if known and getattr(comfy.memory_management, "aimdo_enabled", False) else None
+
+
+def available(device: torch.device) -> bool:
+    return device.type == "cuda" and _range_class() is not None
+
+
+class _Span:
+    """What PyTorch makes a tensor of. The tensor keeps this, and so the addresses."""
+
+    def __init__(self, addresses: Any, size: int) -> None:
+        self._addresses = addresses
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (addresses.base_addr, False),
+            "version": 3,
+        }
+
+
+class Pages:
+    """The start of an address range of its own. Its bytes may be touched only between `pin` and `unpin`."""
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        self._device, self.capacity = device, max(2 * size, ADDRESSES)
+        self._range = _range_class()(self.capacity, device.index)
+        self._pinned: list[int] = []
+        self._signature: list[int] = []
+        self.intact = 0  # how many bytes, from the start, still hold what they did before the last `pin`
+
+    @property
+    def resident(self) -> int:
+        return int(self._range.loaded_size())
+
+    def pin(self, size: int) -> Tensor | None:
+        """At least `size` bytes, or None if the card has no room for them."""
+        count = -(-size // PAGE)
+        self._range.prioritize()  # which also lifts the limit that an eviction has set
+        signature = self._range.fault(self._range.base_addr, count * PAGE)
+        if signature is None:
+            return None
+        self._pinned.append(count * PAGE)
+        now = list(signature)[:count]
+        same = [old == new for old, new in zip(self._signature, now, strict=False)]
+        self.intact = PAGE * [*same, False].index(False)
+        self._signature[:count] = now
+        with torch.inference_mode(False):
+            return torch.as_tensor(_Span(self._range, count * PAGE), device=self._device)
+
+    def unpin(self, worth_keeping: bool) -> None:
+        """Scratch goes before any weight does, since nothing has to be copied to get it back."""
+        while self._pinned:
+            self._range.unpin(self._range.base_addr, self._pinned.pop())
+        if not worth_keeping:
+            self._range.deprioritize()
+
+    def rank_first(self) -> None:
+        self._range.prioritize()
+
+
+def keep_before_encoders(patchers: Sequence[Patcher], pages: Sequence[Pages]) -> None:
+    """Makes the text encoders stream where there is no room, instead of evicting these models and pages.
+
+    Dynamic VRAM evicts whatever was loaded longest ago. But an encoder is read once a prompt, so keeping it saves one
+    copy to the card, and evicting blocks for it costs two. This lapses when another model is sampled.
+    """
+    device, models, kept = patchers[0].load_device, [ref(p.model) for p in patchers], [ref(one) for one in pages]
+
+    def after_load(*_: object) -> None:
+        sampled = (other.model for other in loaded_patchers(device) if hasattr(other.model, "diffusion_model"))
+        if next(sampled, None) is not models[0]():
+            return
+        for model in models:
+            if addresses := getattr(model(), "dynamic_vbars", {}).get(device):
+                addresses.prioritize()
+        for one in filter(None, (reference() for reference in kept)):
+            one.rank_first()
+
+    for encoder in loaded_patchers(device):
+        if getattr(encoder, "is_clip", False) and encoder.is_dynamic():
+            encoder.remove_callbacks_with_key(CallbacksMP.ON_LOAD, KEY)
+            encoder.add_callback_with_key(CallbacksMP.ON_LOAD, KEY, after_load)

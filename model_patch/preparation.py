@@ -1,0 +1,74 @@
+"""What is settled before ComfyUI loads the model for a run: which LoRAs it leaves out, the plan, and the placement."""
+
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from .families import family_of
+from .host import loras, overrides, pages, patchers, sampling
+from .host.loras import Taken
+from .host.reloading import loading_once
+from .host.types import Guider, Patcher, Transformer
+from .linear.decision import NO_RAM
+from .linear.loras import take_out
+from .linear.plan import Plan, plan_for
+from .linear.policy import Policy
+from .report.counters import Report
+from .runtime.family import Family
+from .runtime.placement import Placement, place
+from .runtime.state import ModelState, release_on_detach, state_for
+from .settings import Settings
+
+
+class Prepared(NamedTuple):
+    """For one card's network."""
+
+    family: Family
+    state: ModelState
+    plan: Plan
+    placement: Placement
+    loras: dict[str, Taken]
+
+
+def prepare(settings: Settings, guider: Guider, run: ExitStack, report: Report) -> dict[Transformer, Prepared]:
+    """All that this changes in ComfyUI's objects is undone when `run` closes."""
+    patchers.restore_modules(guider.model_patcher)
+    taken = take_out(guider.model_patcher, _policy(settings, guider.model_patcher))
+    if taken:
+        clone = loras.clone_without(guider.model_patcher, taken.values())
+        sampling.on_detach(clone, release_on_detach)
+        run.enter_context(loras.sampling_without(guider, clone, taken))
+    sampled, prepared = guider.model_patcher, {}
+    for patcher in patchers.on_each_card(sampled):
+        card = prepared[patchers.network(patcher)] = _prepare_card(settings, patcher, sampled, taken, run)
+        if card.plan.short_of_ram:
+            report.note(f"{NO_RAM.reason[0].upper()}{NO_RAM.reason[1:]}.")
+        if saved := card.placement.modulation_bytes:
+            report.note(f"Modulation weights stay off the card, which saves {saved / 1e9:.1f} GB.")
+            run.enter_context(overrides.smaller_by(patcher, saved))
+    copies = [card.plan.copies.patcher for card in prepared.values() if card.plan.copies]
+    for patcher in (sampled, *copies):
+        run.enter_context(loading_once(patcher))
+    if copies:
+        run.enter_context(overrides.loaded_with(sampled, copies))
+    return prepared
+
+
+def _policy(settings: Settings, patcher: Patcher) -> Policy:
+    return Policy.of(settings, patcher.load_device, patchers.compute_dtype(patcher))
+
+
+def _prepare_card(
+    settings: Settings, patcher: Patcher, sampled: Patcher, taken: dict[str, Taken], run: ExitStack
+) -> Prepared:
+    network = patchers.network(patcher)
+    family, state = family_of(network), state_for(network, patcher.load_device)
+    assert family is not None
+    state.user, state.running = id(sampled), True
+    run.callback(state.finish)
+    if patcher is not sampled:
+        patchers.restore_modules(patcher)
+    plan = plan_for(patcher, sampled, _policy(settings, patcher), family.roles)
+    if patcher.is_dynamic() and not plan.policy.stock_arithmetic:
+        ours = [patcher, *([plan.copies.patcher] if plan.copies else [])]
+        run.callback(lambda: pages.keep_before_encoders(ours, state.pages_worth_keeping))
+    return Prepared(family, state, plan, place(patcher, plan), taken)
