@@ -1,5 +1,6 @@
 """`qwen-fast bench-example` at a small size, and the text encoder that it writes at full size."""
 
+import argparse
 import json
 
 import comfy.ops
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 
 from qwen_fast.tools import cli
+from qwen_fast.tools.bench_example import table
 from qwen_fast.tools.seeded.text_encoder import encoder_layout
 from qwen_fast.tools.server import examples
 
@@ -24,6 +26,17 @@ def test_the_example_is_timed_beside_stock(tmp_path, capsys):
     assert (tmp_path / "comparison.jpg").is_file()
     with Image.open(tmp_path / "stock.png") as picture:
         assert not any(node["class_type"].startswith("Qwen") for node in json.loads(picture.text["prompt"]).values())
+
+
+def test_the_table_has_each_contender_s_stages(server, example_files):
+    example = examples.with_inputs(examples.load(examples.LIGHTNING), "EmptySD3LatentImage", width=16, height=16)
+    example = examples.with_inputs(example, "QwenFastSampler", steps=1)
+    options = argparse.Namespace(also=[], cases=["lora", "working"], vram=[], prompts=1, no_encoder=True)
+    rows = table.measure(server, example, options, link=None)
+    for contender in ("fast", "stock"):
+        assert rows["whole card: sampler, s"][contender] > 0
+    assert set(rows["no LoRA: sampler, s"]) == {"fast"}
+    assert "x)" in table.as_text(rows)
 
 
 def test_a_new_prompt_changes_only_the_positive_text():

@@ -7,7 +7,7 @@ from qwen_fast.tools.soak.plan import LORAS, MODES, UPSETS, plan_laps, plan_upse
 
 
 def test_a_small_soak_passes(model_file, capsys):
-    assert cli.main(f"soak --prompts 7 --blocks 1 --size 16 --file {model_file}".split()) == 0
+    assert cli.main(f"soak --prompts 7 --blocks 1 --size 16 --encoder 1 --file {model_file}".split()) == 0
     printed = capsys.readouterr().out
     for expected in ("prompts: 7", "compared with stock: 3", "cancel: ", "out of memory: 2", "unload: 1", "PASSED"):
         assert expected in printed
@@ -20,7 +20,9 @@ def test_the_plan_has_as_many_prompts_as_asked(prompts):
 
 def test_the_default_plan_varies_everything():
     jobs, _ = plan_laps(200, 512, 0)
-    assert {(job.mode, job.lora) for job in jobs} >= {("exact", None), ("exact", LORAS[2]), ("8bit", LORAS[2])}
+    assert {(job.mode, job.lora) for job in jobs} >= {("exact", None), ("exact", LORAS[2])}
+    assert len({job.lora for job in jobs if job.mode == "8bit"}) > 2 * len(LORAS)
+    assert {job.weight_dtype for job in jobs if job.mode == "fast"} == {"default", "fp8_e4m3fn"}
     assert {job.mode for job in jobs} == set(MODES)
     assert {(job.batch, job.cfg) for job in jobs} == {(batch, cfg) for batch in (1, 2, 3) for cfg in (1.0, 4.0)}
     assert len({(job.width, job.height, job.tokens) for job in jobs}) == len(jobs)

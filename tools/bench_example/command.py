@@ -8,14 +8,15 @@ import tempfile
 import time
 from pathlib import Path
 
-from ..arguments import picture_side, positive, several_of
+from ..arguments import picture_side, positive, several_of, several_positive
 from ..host import SHARED_MEMORY, shared_memory_holds, start_host
 from ..recipe import FULL_BLOCKS, LORA_RANK
 from ..server import Server, examples
 from ..server.client import PromptError, Result
 from ..server.examples import Json
+from . import table
 
-FULL_SIZE_BYTES = 32 * 10**9
+FULL_SIZE_BYTES, BF16_BYTES = 32 * 10**9, 41 * 10**9
 EXAMPLE, STOCK = "example", "stock"
 
 
@@ -27,6 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--compare", action="store_true", help="then run the comparison example on the same files")
     parser.add_argument("--output", type=Path, metavar="DIR", help="keeps the report, the log and the first pictures")
     parser.add_argument("--scratch", type=Path, metavar="DIR", help="for 30 GB of files; default: /dev/shm")
+    parser.add_argument("--rank", type=positive, default=LORA_RANK, help="of the LoRA; default: %(default)s")
+    rows = parser.add_argument_group(
+        "a table of stages and cases, up to the decoded picture, in place of the plain run"
+    )
+    rows.add_argument("--vram", type=several_positive, default=[], metavar="GIB", help="free VRAM, such as 23,15,11")
+    rows.add_argument("--cases", type=several_of(table.CASES), default=[], help=f"any of {','.join(table.CASES)}")
     small = parser.add_argument_group("a smaller job, for a machine without a large card")
     small.add_argument("--blocks", type=positive, default=FULL_BLOCKS)
     small.add_argument("--size", type=picture_side, metavar="PIXELS")
@@ -46,25 +53,42 @@ def run(options: argparse.Namespace) -> int:
         tempfile.TemporaryDirectory(prefix="qwen-fast-example-", dir=_scratch(options)) as folder,
         Server(log=log) as server,
     ):
-        _write_files(server, Path(folder), example, options)
+        files = _write_files(Path(folder), example, options)
+
+        def link(to: Server) -> None:
+            for kind, file in files:
+                to.add_model(kind, file)
+
+        link(server)
         report["host"] = server.client.get("/qwen_fast/status")
         print(f"{report['host']['text']}\n\nReady after {time.perf_counter() - started:.0f} s.", flush=True)
-        # The example goes first, so that the process's own warming up does not count in its favour.
-        for name in (EXAMPLE, *options.also, STOCK):
-            report["runs"][name] = _time(server, name, example, options)
-            if options.output:
-                (options.output / "example.json").write_text(json.dumps(report, indent=1), encoding="utf-8")
-        print(f"\n{_summary(report)}", flush=True)
+        if options.vram or options.cases:
+            report["table"] = table.measure(server, example, options, link)
+            _save(report, options)
+            print(f"\n{table.as_text(report['table'])}", flush=True)
+        else:
+            # The example goes first, so that the process's own warming up does not count in its favour.
+            for name in (EXAMPLE, *options.also, STOCK):
+                report["runs"][name] = _time(server, name, example, options)
+                _save(report, options)
+            print(f"\n{_summary(report)}", flush=True)
         if options.compare:
             _compare(server, latent, options)
     return int(any("error" in timed for timed in report["runs"].values()))
 
 
+def _save(report: Json, options: argparse.Namespace) -> None:
+    if options.output:
+        (options.output / "example.json").write_text(json.dumps(report, indent=1), encoding="utf-8")
+
+
 def _scratch(options: argparse.Namespace) -> Path | None:
-    return options.scratch or (SHARED_MEMORY if shared_memory_holds(FULL_SIZE_BYTES) else None)
+    return options.scratch or (
+        SHARED_MEMORY if shared_memory_holds(FULL_SIZE_BYTES + BF16_BYTES * ("bf16" in options.cases)) else None
+    )
 
 
-def _write_files(server: Server, folder: Path, example: Json, options: argparse.Namespace) -> None:
+def _write_files(folder: Path, example: Json, options: argparse.Namespace) -> list[tuple[str, Path]]:
     """Under the names that the example asks for, while the server starts."""
     start_host(["--cpu"])
     import torch
@@ -76,12 +100,14 @@ def _write_files(server: Server, folder: Path, example: Json, options: argparse.
         return folder / str(examples.inputs_of(example, class_type)[name])
 
     model = write_model_file(path("QwenFastLoader", "unet_name"), blocks=options.blocks, format="fp8")
-    server.add_model("diffusion_models", model)
-    server.add_model("loras", write_lora_file(path("LoraLoaderModelOnly", "lora_name"), options.blocks, rank=LORA_RANK))
-    server.add_model("vae", write_vae_file(path("VAELoader", "vae_name")))
+    lora = write_lora_file(path("LoraLoaderModelOnly", "lora_name"), options.blocks, rank=options.rank)
+    files = [("diffusion_models", model), ("loras", lora), ("vae", write_vae_file(path("VAELoader", "vae_name")))]
+    if "bf16" in options.cases:
+        files.append(("diffusion_models", write_model_file(folder / table.BF16_FILE, blocks=options.blocks)))
     if not options.no_encoder:
-        server.add_model("text_encoders", write_text_encoder_file(path("CLIPLoader", "clip_name")))
+        files.append(("text_encoders", write_text_encoder_file(path("CLIPLoader", "clip_name"))))
     torch.cuda.empty_cache()
+    return files
 
 
 def _time(server: Server, name: str, example: Json, options: argparse.Namespace) -> Json:

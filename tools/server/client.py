@@ -149,7 +149,7 @@ class Client:
         async with aiohttp.ClientSession() as http, http.ws_connect(f"{self.url}/ws?clientId={self._id}") as socket:
             async for message in socket:
                 if message.type == aiohttp.WSMsgType.TEXT:
-                    event = message.json()
+                    event = message.json() | {"arrived": time.perf_counter()}
                     with self._changed:
                         self._events[event["data"].get("prompt_id")].append(event)
                         self._changed.notify_all()

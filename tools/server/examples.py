@@ -49,6 +49,11 @@ def with_stock_nodes(workflow: Json) -> Json:
     return changed
 
 
+def without_lora(workflow: Json) -> Json:
+    """The node then passes its MODEL on."""
+    return with_inputs(workflow, "LoraLoaderModelOnly", strength_model=0)
+
+
 def without_encoder(workflow: Json) -> Json:
     """Each text becomes seeded conditioning of about its length. The server needs the helper nodes."""
     changed = {key: node for key, node in workflow.items() if node["class_type"] != "CLIPLoader"}

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import comfy.model_management
+import comfy.model_patcher
+import comfy.ops
 import folder_paths
 import torch
 from comfy_api.latest import ComfyExtension, io
@@ -14,6 +16,7 @@ from ..seeded import seeded_conditioning
 from . import faults
 from .profiling import KernelProfiler, PythonProfiler
 
+BALLAST_WIDTH = 4096
 CATEGORY = "Qwen Fast helpers"
 LARGEST_SEED = 2**63 - 1
 
@@ -68,6 +71,18 @@ class LatentSink(io.ComfyNode):  # type: ignore[misc]
             torch.save(samples, path)
             report["path"] = str(path)
         return io.NodeOutput(ui={"latent": [report]})
+
+
+class Sink(io.ComfyNode):  # type: ignore[misc]
+    """Ends a prompt as soon as its input is there."""
+
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(node_id="Sink", category=CATEGORY, inputs=[io.AnyType.Input("value")], is_output_node=True)
+
+    @classmethod
+    def execute(cls, value: object) -> Any:
+        return io.NodeOutput()
 
 
 class ReleaseMemory(io.ComfyNode):  # type: ignore[misc]
@@ -163,9 +178,59 @@ class VramInUse(io.ComfyNode):  # type: ignore[misc]
         return io.NodeOutput(ui={"bytes": [total - free]})
 
 
+class LoadBallastEncoder(io.ComfyNode):  # type: ignore[misc]
+    """Linear layers of a given size, which ComfyUI loads and evicts as it does a text encoder."""
+
+    @classmethod
+    def define_schema(cls) -> Any:
+        inputs, outputs = [io.Int.Input("megabytes", min=1, max=2**15)], [io.Model.Output()]
+        return io.Schema(node_id="LoadBallastEncoder", category=CATEGORY, inputs=inputs, outputs=outputs)
+
+    @classmethod
+    def execute(cls, megabytes: int) -> Any:
+        layers = torch.nn.Sequential()
+        weight = torch.eye(BALLAST_WIDTH, dtype=torch.float16)
+        for _ in range(-(-megabytes * 10**6 // weight.nbytes)):
+            layers.append(comfy.ops.manual_cast.Linear(BALLAST_WIDTH, BALLAST_WIDTH, bias=False, dtype=weight.dtype))
+            layers[-1].weight = torch.nn.Parameter(weight, requires_grad=False)
+        patcher = comfy.model_patcher.CoreModelPatcher(
+            torch.nn.ModuleDict({"layers": layers}), comfy.model_management.get_torch_device(), torch.device("cpu")
+        )
+        patcher.is_clip = True
+        return io.NodeOutput(patcher)
+
+
+class RunBallastEncoder(io.ComfyNode):  # type: ignore[misc]
+    """Reads all of the encoder's weights on the card, and passes the conditioning on."""
+
+    @classmethod
+    def define_schema(cls) -> Any:
+        inputs, outputs = [io.Model.Input("encoder"), io.Conditioning.Input("text")], [io.Conditioning.Output()]
+        return io.Schema(node_id="RunBallastEncoder", category=CATEGORY, inputs=inputs, outputs=outputs)
+
+    @classmethod
+    def execute(cls, encoder: Any, text: object) -> Any:
+        comfy.model_management.load_models_gpu([encoder])
+        x = torch.ones(1, BALLAST_WIDTH, dtype=torch.float16, device=encoder.load_device)
+        if not torch.equal(encoder.model["layers"](x), x):
+            raise RuntimeError("The encoder's weights were overwritten.")
+        return io.NodeOutput(text)
+
+
 class Helpers(ComfyExtension):  # type: ignore[misc]
     async def get_node_list(self) -> list[Any]:
-        return [SeededConditioning, LatentSink, ReleaseMemory, StartProfile, StopProfile, ArmFault, VramInUse]
+        return [
+            SeededConditioning,
+            LatentSink,
+            Sink,
+            LoadBallastEncoder,
+            RunBallastEncoder,
+            ReleaseMemory,
+            StartProfile,
+            StopProfile,
+            ArmFault,
+            VramInUse,
+        ]
 
 
 async def comfy_entrypoint() -> Helpers:

@@ -31,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--blocks", type=positive, default=2, help="of the seeded model and LoRAs; default: %(default)s")
     add("--size", type=picture_side, default=512, metavar="PIXELS", help="the largest side; default: %(default)s")
     add("--seed", type=int, default=0, help="chooses the prompts")
+    add("--vram", type=positive, metavar="GIB", help="leave the server only this much of the card")
+    add("--encoder", type=positive, metavar="MB", help="run a stand-in text encoder of this size before each prompt")
     add("--file", type=Path, help="a bf16 diffusion model, in place of the seeded one")
     add("--log", type=Path, metavar="FILE", help="keep the server's log here")
     add("--flags", type=shlex.split, default=[], help="for ComfyUI, such as --flags='--disable-cuda-malloc'")
@@ -43,7 +45,8 @@ def run(options: argparse.Namespace) -> int:
         tempfile.TemporaryDirectory(prefix="qwen-fast-soak-") as name,
         Server(options.flags, log=options.log) as server,
     ):
-        from ..seeded import write_lora_file, write_model_file  # this loads torch, which other commands must not
+        from ..bench.card import Card  # these load torch, which other commands must not
+        from ..seeded import write_lora_file, write_model_file
 
         folder = Path(name)
         print("Writing seeded files while the server starts.", flush=True)
@@ -51,7 +54,9 @@ def run(options: argparse.Namespace) -> int:
         for seed, lora in enumerate("ab"):
             path = folder / f"{lora}.safetensors"
             server.add_model("loras", write_lora_file(path, options.blocks, targets=LORA_TARGETS, seed=seed))
-        soak = Soak(server.client, server.add_model("diffusion_models", file))
+        soak = Soak(server.client, server.add_model("diffusion_models", file), options.encoder)
+        card = Card()
+        card.cap(options.vram)
         soak.run(*plan_laps(options.prompts, options.size, options.seed))
     print(f"FAILED: {len(soak.faults)} faults, the first: {soak.faults[0]}" if soak.faults else "PASSED", flush=True)
     return int(bool(soak.faults))
@@ -67,9 +72,9 @@ def memory_faults(peaks: list[int], left: int, stock_left: int) -> list[str]:
 
 
 class Soak:
-    def __init__(self, client: Client, file: str) -> None:
+    def __init__(self, client: Client, file: str, encoder: int | None = None) -> None:
         self.faults: list[str] = []
-        self._client, self._file = client, file
+        self._client, self._file, self._encoder = client, file, encoder
         self._hashes: dict[Job, str] = {}
         self._counts: Counter[str] = Counter()
         self._started = time.monotonic()
@@ -151,15 +156,19 @@ class Soak:
 
     def _workflow(self, job: Job, fault: str = "none") -> Workflow:
         flow = Workflow()
-        model = flow.load(self._file, "UNETLoader")
+        model = flow.load(self._file, "UNETLoader", job.weight_dtype)
         if job.lora is not None:
             model = flow.lora(model, f"{job.lora[0]}.safetensors", job.lora[1])
         if job.mode is not None:
             model = flow.speed_mode(model, job.mode)
+        text = flow.conditioning("positive", job.tokens, job.seed, nonce=uuid.uuid4().hex)
+        if self._encoder:
+            encoder = flow.add("encoder", "LoadBallastEncoder", megabytes=self._encoder)
+            text = flow.add("encode", "RunBallastEncoder", encoder=encoder, text=text)
         latent = flow.sample(
             model,
             "KSampler" if job.mode is None else "QwenFastSampler",
-            positive=flow.conditioning("positive", job.tokens, job.seed, nonce=uuid.uuid4().hex),
+            positive=text,
             latent_image=flow.add(
                 "fault", "ArmFault", latent=flow.empty_latent(job.width, job.height, job.batch), fault=fault
             ),

@@ -26,6 +26,7 @@ class Job:
     cfg: float
     seed: int
     steps: int = 3
+    weight_dtype: str = "default"
 
 
 def plan_laps(prompts: int, largest: int, seed: int) -> tuple[list[Job], list[Job]]:
@@ -37,12 +38,22 @@ def plan_laps(prompts: int, largest: int, seed: int) -> tuple[list[Job], list[Jo
         width, height = (8 * draw.randint(max(2, largest // 32), largest // 8) for _ in range(2))
         model = MODES[index // stretch % len(MODES)], LORAS[index // stretch % len(LORAS)]
         tokens = draw.randint(SHORTEST, min(LONGEST, largest // 2))
-        first.append(Job(*model, width, height, tokens, draw.choice((1, 1, 2, 3)), draw.choice((1.0, 4.0)), index))
+        job = Job(*model, width, height, tokens, draw.choice((1, 1, 2, 3)), draw.choice((1.0, 4.0)), index)
+        first.append(job if job.mode in STOCKS_BITS else _as_people_run_it(job, index // stretch, draw))
     second = [
         job if job.mode in STOCKS_BITS or index % 2 else replace(job, tokens=job.tokens + 1)
         for index, job in enumerate(first)
     ]
     return first, second[: prompts - count]
+
+
+def _as_people_run_it(job: Job, stretch: int, draw: random.Random) -> Job:
+    """A new strength at each prompt, and every other round of the modes in fp8.
+
+    Jobs that are held to stock's bits get neither, since stock's own bits for a LoRA in fp8 depend on free VRAM.
+    """
+    lora = job.lora and (job.lora[0], round(job.lora[1] * draw.uniform(0.3, 1.2), 2))
+    return replace(job, lora=lora, weight_dtype="fp8_e4m3fn" if stretch // len(MODES) % 2 else "default")
 
 
 def plan_upsets(count: int) -> dict[int, str]:

@@ -173,11 +173,11 @@ def test_the_cache_owns_its_storage_and_ends_with_the_run(ran, entries):
     ours, first_seen = moded(model()), {}
 
     def inspect(args, output):
-        scratch = find_state(ours.model.diffusion_model).arena._buffers.values()
+        scratch = find_state(ours.model.diffusion_model).arena._views.values()
         for entry in entries:
             for tensor in (entry.data, entry.table):
                 assert tensor.untyped_storage().nbytes() == tensor.nbytes
-                assert not any(0 <= tensor.data_ptr() - buffer.data_ptr() < len(buffer) for buffer in scratch)
+                assert not any(0 <= tensor.data_ptr() - buffer.data_ptr() < buffer.nbytes for buffer in scratch)
             assert torch.equal(entry.data, first_seen.setdefault(id(entry), entry.data.clone()))
 
     sample(watched(ours, inspect), batch=2)
