@@ -1,51 +1,85 @@
-"""Honour the config.json of a Diffusers transformer folder."""
+"""Honour the config.json of a Diffusers transformer folder, and no other that happens to lie beside the weights."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from . import layout as loading_layout
-from .files import CheckpointError, Weights, read_json
+from . import header, layout
+from .errors import CheckpointError
+from .files import Weights, read_json
+
+LOG = logging.getLogger(__name__)
 
 _EDIT_2511_MARKER = "__index_timestep_zero__"
 _LAYERED_EMBEDDING = "time_text_embed.addition_t_embedding.weight"
 
-# ComfyUI builds the 20B family with these values whatever the file says.
-_FIXED = {
+# What the shapes of the 20B family's weights imply.
+_DIMENSIONS = {
     "patch_size": 2,
     "out_channels": 16,
-    "num_attention_heads": loading_layout.HEADS,
-    "attention_head_dim": loading_layout.HEAD_DIM,
-    "joint_attention_dim": loading_layout.CONTEXT_DIM,
-    "axes_dims_rope": [16, 56, 56],
+    "num_attention_heads": layout.HEADS,
+    "attention_head_dim": layout.HEAD_DIM,
+    "joint_attention_dim": layout.CONTEXT_DIM,
 }
+# No weight shows these, and ComfyUI uses them whatever the config says.
+_FIXED = {"axes_dims_rope": [16, 56, 56]}
 
 
-def find(file: Path, sharded: bool) -> Path | None:
-    """The config.json beside Diffusers weights. One that lies among unrelated single files describes none of them."""
-    in_diffusers_form = sharded or file.name.startswith("diffusion_pytorch_model") or file.parent.name == "transformer"
-    config = file.with_name("config.json")
-    return config if in_diffusers_form and config.is_file() else None
-
-
-def apply(file: Path, weights: Weights) -> str | None:
-    """Check the config against the weights, and mark Edit-2511 in them as ComfyUI's own files do.
-
-    Returns the default reference method that the config calls for, if it calls for one.
-    """
-    config = read_json(file)
-    _check_values(file, config, {"num_layers": loading_layout.block_count(weights)}, "the weights have")
-    if loading_layout.is_qwen_image21(weights):
+def apply(parts: list[Path], weights: Weights) -> str | None:
+    """Mark Edit-2511 in the weights as ComfyUI's own files do, and return the config's reference method, if any."""
+    file = parts[0].with_name("config.json")
+    config = _own_config(file, parts, weights) if file.is_file() else {}
+    if layout.is_qwen_image21(weights):
         return None
     _check_values(file, config, _FIXED, "ComfyUI runs Qwen-Image only with")
-    _check_values(file, config, {"use_additional_t_cond": _LAYERED_EMBEDDING in weights}, "the weights call for")
-    if not config.get("zero_cond_t"):
-        return "negative_index" if config.get("use_layer3d_rope") else None
-    if config.get("use_layer3d_rope"):
+    if config.get("zero_cond_t") and config.get("use_layer3d_rope"):
         raise CheckpointError(file, "ComfyUI cannot run zero_cond_t (Edit-2511) with use_layer3d_rope (Layered).")
-    weights.setdefault(_EDIT_2511_MARKER, torch.empty(0))
-    return "index_timestep_zero"
+    if config.get("zero_cond_t"):
+        weights.setdefault(_EDIT_2511_MARKER, torch.empty(0))
+        method = "index_timestep_zero"
+    elif config.get("use_layer3d_rope"):
+        method = "negative_index"
+    else:
+        return None
+    LOG.info("Qwen Fast: %s sets the reference method to %s.", file, method)
+    return method
+
+
+def _own_config(file: Path, parts: list[Path], weights: Weights) -> dict[str, Any]:
+    """Empty if the file describes other weights: a single file then loads as it does in stock.
+
+    Stock cannot load shards, and only their config tells the variant, so there a stale or damaged one is an error.
+    """
+    if not _in_diffusers_form(parts):
+        return _ignored(file, "it counts only for weights that are named diffusion_pytorch_model.")
+    try:
+        config = read_json(file)
+        if "QwenImage" not in str(config.get("_class_name", "QwenImage")) or "architectures" in config:
+            return _ignored(file, "it describes another kind of model.")
+        implied: dict[str, Any] = {"num_layers": layout.block_count(weights)}
+        if not layout.is_qwen_image21(weights):
+            implied |= _DIMENSIONS | {"use_additional_t_cond": _LAYERED_EMBEDDING in weights}
+        _check_values(file, config, implied, "the weights have")
+    except CheckpointError as error:
+        if len(parts) > 1:
+            raise
+        return _ignored(file, error.cause)
+    return config
+
+
+def _in_diffusers_form(parts: list[Path]) -> bool:
+    """Diffusers' own file name, or a set of shards that has its folder to itself."""
+    if parts[0].name.startswith("diffusion_pytorch_model"):
+        return True
+    models = {file for file in parts[0].parent.iterdir() if file.suffix.lower() in header.SUFFIXES}
+    return len(parts) > 1 and models <= set(parts)
+
+
+def _ignored(file: Path, reason: str) -> dict[str, Any]:
+    LOG.warning("Qwen Fast: ignoring %s, as %s", file, reason)
+    return {}
 
 
 def _check_values(file: Path, config: dict[str, Any], expected: dict[str, Any], authority: str) -> None:

@@ -1,6 +1,7 @@
 """Load a Qwen-Image model: read its files, put them in the form ComfyUI expects, and let ComfyUI build it."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,11 @@ import comfy.utils
 import torch
 
 from ..host.types import Patcher
-from . import config, files, layout, qkv
-from .files import QUANTIZATION_KEY, CheckpointError, Metadata, Weights
+from . import config, files, layout, naming, qkv, shards
+from .errors import DOWNLOAD_AGAIN, CheckpointError, abridged
+from .files import QUANTIZATION_KEY, Metadata, Weights
+
+LOG = logging.getLogger(__name__)
 
 _MODEL_OPTIONS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -18,7 +22,6 @@ _MODEL_OPTIONS: dict[str, dict[str, Any]] = {
     "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
     "fp8_e5m2": {"dtype": torch.float8_e5m2},
 }
-_OLD_FP8_MARKER = "scaled_fp8"
 
 
 def load_model(path: str, weight_dtype: str = "default") -> Patcher:
@@ -45,31 +48,40 @@ def load_patcher(path: str, model_options: dict[str, Any], disable_dynamic: bool
 
 def read_checkpoint(file: Path) -> tuple[Weights, Metadata, str | None]:
     """Checked weights under ComfyUI's names, their metadata, and the reference method that config.json asks for."""
-    shards = files.file_set(file)
-    weights, metadata = files.read(shards)
-    weights, metadata = _transformer_weights(weights, metadata)
-    layout.check_architecture(file, weights)
+    parts = shards.file_set(file)
+    stored, metadata = files.read(parts)
+    names = naming.transformer_names(file, stored)
+    weights = {name: stored[stored_name] for stored_name, name in names.items()}
+    has_lora = any(map(naming.is_lora, stored))
+    layout.check_architecture(file, weights, has_lora)
+    _check_tails(parts, names)
+    weights, metadata = _with_formats(weights, metadata, naming.prefix(file, stored))
     weights = qkv.split_merged(file, weights)
     layout.check_complete(file, weights)
-    found = config.find(file, sharded=len(shards) > 1)
-    return weights, metadata, config.apply(found, weights) if found else None
+    weights = layout.with_unused_layers(weights)
+    if has_lora:
+        LOG.warning("Qwen Fast: %s also holds LoRA weights. As in Load Diffusion Model, they are not applied.", file)
+    return weights, metadata, config.apply(parts, weights)
 
 
-def _transformer_weights(weights: Weights, metadata: Metadata) -> tuple[Weights, Metadata]:
-    """Drop the name prefix and other models' weights, and give each quantised layer its `comfy_quant` entry.
+def _check_tails(parts: list[Path], names: dict[str, str]) -> None:
+    never_zero = layout.never_zero(names.values())
+    for part in parts:
+        if lost := [name for name in files.zero_tail(part) if names.get(name) in never_zero]:
+            raise CheckpointError(
+                part, f"the file is incomplete: it ends in zeros, in place of {abridged(lost)}. {DOWNLOAD_AGAIN}"
+            )
+
+
+def _with_formats(weights: Weights, metadata: Metadata, prefix: str) -> tuple[Weights, Metadata]:
+    """Give each quantised layer its `comfy_quant` entry.
 
     Formats kept in the metadata or in the old scaled-fp8 form then follow a layer when it is split.
     """
-    prefix = layout.name_prefix(weights)
-    kept = {
-        name.removeprefix(prefix): tensor
-        for name, tensor in weights.items()
-        if name.startswith(prefix) or name == _OLD_FP8_MARKER
-    }
     formats = {}
     if QUANTIZATION_KEY in metadata:
         layers = json.loads(metadata[QUANTIZATION_KEY])["layers"]
         layers = {name.removeprefix(prefix): layer for name, layer in layers.items()}
         formats[QUANTIZATION_KEY] = json.dumps({"layers": layers})
-    kept, _ = comfy.utils.convert_old_quants(kept, "", metadata=formats)
-    return kept, {key: value for key, value in metadata.items() if key != QUANTIZATION_KEY}
+    weights, _ = comfy.utils.convert_old_quants(weights, "", metadata=formats)
+    return weights, {key: value for key, value in metadata.items() if key != QUANTIZATION_KEY}

@@ -1,11 +1,13 @@
 """Split merged Q/K/V projections into the three layers that ComfyUI and LoRAs address, without copying weights."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
 from ..host.file_ranges import with_own_storage
-from .files import CheckpointError, Weights
+from .errors import CheckpointError
+from .files import Weights
 
 _MERGED = {
     "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
@@ -33,6 +35,15 @@ def split_merged(file: Path, weights: Weights) -> Weights:
         if parts is None:
             raise CheckpointError(file, f"{name}, of shape {list(tensor.shape)}, cannot be split into Q, K and V.")
         result.update({f"{target}.{parameter}": part for target, part in zip(targets, parts, strict=True)})
+    return result
+
+
+def split_names(names: Iterable[str]) -> set[str]:
+    """The names that `split_merged` would give."""
+    result = set()
+    for name in names:
+        merged = next((merged for merged in _MERGED if f".{merged}." in name), None)
+        result |= {name.replace(merged, part) for part in _MERGED[merged]} if merged else {name}
     return result
 
 

@@ -20,7 +20,7 @@ DTYPE_NAMES = {
 
 
 def hole(*shape, dtype=torch.bfloat16):
-    """A tensor that is written as a hole, and read back as zeros."""
+    """A tensor that is written as a hole, and read back as zeros but for the file's last byte."""
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
@@ -55,6 +55,9 @@ def write_file(path, weights, metadata=None):
     with path.open("wb") as stream:
         stream.write(len(text).to_bytes(8, "little") + text)
         stream.truncate(8 + len(text) + end)
+        if end:  # The loader refuses a file that ends in zeros. In a hole, this is a tiny last value.
+            stream.seek(8 + len(text) + end - 1)
+            stream.write(b"\x01")
         for name, tensor in weights.items():
             if not tensor.is_meta and tensor.numel():
                 stream.seek(8 + len(text) + header[name]["data_offsets"][0])

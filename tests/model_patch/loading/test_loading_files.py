@@ -3,44 +3,63 @@
 import json
 import os
 
+import comfy.sd
 import pytest
 import torch
-from sparse_checkpoints import TEXT_QKV, index_of, qwen_weights, write_file, write_folder
+from sparse_checkpoints import TEXT_QKV, hole, index_of, qwen_weights, with_merged_text_qkv, write_file, write_folder
 
 from qwen_fast.model_patch.loading import files as loading_files
-from qwen_fast.model_patch.loading.files import CheckpointError
+from qwen_fast.model_patch.loading.errors import CheckpointError
 from qwen_fast.model_patch.loading.model import load_model, read_checkpoint
+from qwen_fast.model_patch.loading.shards import file_set
 
 SMALL = {f"layer{i}.weight": torch.full((4,), float(i)) for i in range(6)}
+
+
+def marked(mark, prefix="", blocks=1):
+    """A whole model that `mark_of` tells from others."""
+    weights = qwen_weights(blocks) | {"img_in.bias": torch.full((3072,), mark, dtype=torch.bfloat16)}
+    return {prefix + name: tensor for name, tensor in weights.items()}
+
+
+def mark_of(file):
+    return read_checkpoint(file)[0]["img_in.bias"][0]
+
+
+def stop_download(file, missing):
+    """Leaves the file at its full length, with zeros for its last `missing` bytes."""
+    size = file.stat().st_size
+    os.truncate(file, size - missing)
+    os.truncate(file, size)
 
 
 @pytest.mark.parametrize("index", [True, False])
 @pytest.mark.parametrize("chosen", range(3))
 def test_any_shard_reads_the_whole_set(tmp_path, chosen, index):
     shards = write_folder(tmp_path, SMALL, index=index)
-    weights, _ = loading_files.read(loading_files.file_set(shards[chosen]))
+    weights, _ = loading_files.read(file_set(shards[chosen]))
     torch.testing.assert_close(weights, SMALL)
 
 
 def test_an_index_may_name_its_shards_freely(tmp_path):
     files = [write_file(tmp_path / name, SMALL) for name in ("first.safetensors", "second.safetensors")]
     index_of(files[0]).write_text(json.dumps({"weight_map": {"a": files[0].name, "b": files[1].name}}))
-    assert loading_files.file_set(files[1]) == files
+    assert file_set(files[1]) == files
 
 
 def test_other_models_in_the_folder_are_left_alone(tmp_path):
     shards = write_folder(tmp_path, SMALL)
     (tmp_path / "another.safetensors.index.json").write_text("{")
     single = write_file(tmp_path / "qwen.safetensors", SMALL)
-    assert loading_files.file_set(single) == [single]
-    assert loading_files.file_set(shards[0]) == shards
+    assert file_set(single) == [single]
+    assert file_set(shards[0]) == shards
 
 
 def test_shards_may_be_links_as_in_a_download_cache(tmp_path):
     shards = write_folder(tmp_path / "snapshot", SMALL)
     for number, shard in enumerate(shards):
         shard.symlink_to(shard.rename(tmp_path / f"blob{number}"))
-    weights, _ = loading_files.read(loading_files.file_set(shards[0]))
+    weights, _ = loading_files.read(file_set(shards[0]))
     torch.testing.assert_close(weights, SMALL)
 
 
@@ -126,3 +145,90 @@ def test_an_index_cannot_lead_outside_its_folder(tmp_path, name):
     index_of(shard).write_text(json.dumps({"weight_map": {"a": shard.name, "b": name.format(outside=outside)}}))
     with pytest.raises(CheckpointError, match=r"index\.json: the shard name .* own folder"):
         load_model(str(shard))
+
+
+@pytest.mark.parametrize("name", ["ft-{}-of-2", "ft-0000{}-of-00002", "epoch-{}-of-10"])
+@pytest.mark.parametrize("second_prefix", ["", "model.diffusion_model."])
+def test_whole_models_that_are_numbered_like_shards_stay_apart(tmp_path, name, second_prefix):
+    first = write_file(tmp_path / f"{name.format(1)}.safetensors", marked(1))
+    second = write_file(tmp_path / f"{name.format(2)}.safetensors", marked(2, second_prefix))
+    assert (mark_of(first), mark_of(second)) == (1, 2)
+
+
+@pytest.mark.parametrize(("name", "blocks"), [("epoch-3-of-10", 1), ("epoch-00003-of-00010", 60)])
+def test_a_numbered_whole_model_needs_no_others(tmp_path, name, blocks):
+    file = write_file(tmp_path / f"{name}.safetensors", with_merged_text_qkv(qwen_weights(blocks)))
+    file.with_name(file.name.replace("3-of", "4-of")).touch()  # The trainer is about to write this one.
+    assert file_set(file) == [file]
+
+
+def test_a_first_shard_that_looks_whole_is_not_taken_for_a_model(tmp_path):
+    rest = {name: tensor for name, tensor in qwen_weights(2).items() if "blocks.1." in name}
+    first = write_file(tmp_path / "m-00001-of-00002.safetensors", qwen_weights())
+    second = write_file(tmp_path / "m-00002-of-00002.safetensors", rest)
+    assert read_checkpoint(first)[0].keys() == qwen_weights(2).keys()
+    second.unlink()
+    with pytest.raises(CheckpointError, match=f"missing shard {second.name}"):
+        load_model(str(first))
+
+
+def test_shards_that_disagree_are_refused(tmp_path):
+    files = [write_file(tmp_path / f"m-{i}-of-2.safetensors", {"a.weight": torch.full((4,), i / 2)}) for i in (1, 2)]
+    with pytest.raises(CheckpointError, match=r"m-2-of-2\.safetensors: another shard has other values for a\.weight"):
+        load_model(str(files[0]))
+
+
+@pytest.mark.parametrize(
+    ("own", "copy"),
+    [("model.diffusion_model.", "ema."), ("model.diffusion_model.", ""), ("", "ema."), ("model.", "model.ema.")],
+)
+def test_of_two_copies_in_a_file_stocks_is_loaded(tmp_path, own, copy):
+    file = write_file(tmp_path / "both.safetensors", marked(2, copy, blocks=2) | marked(1, own))
+    stock = comfy.sd.load_diffusion_model(str(file)).model.diffusion_model
+    assert mark_of(file) == stock.img_in.bias[0] == 1
+    assert read_checkpoint(file)[0].keys() == qwen_weights().keys()
+
+
+def test_two_copies_of_which_stock_loads_neither_are_refused(tmp_path):
+    file = write_file(tmp_path / "both.safetensors", marked(1, "ema.") | marked(2, "transformer."))
+    with pytest.raises(CheckpointError, match=r"several models \(ema\., transformer\.\)"):
+        load_model(str(file))
+
+
+@pytest.mark.parametrize("missing", [100, 10_000, 100_000_000])
+def test_a_download_that_was_preallocated_and_stopped_is_incomplete(tmp_path, missing):
+    weights = qwen_weights()
+    del weights["txt_norm.weight"]
+    file = write_file(tmp_path / "cut.safetensors", weights | {"txt_norm.weight": torch.ones(3584).bfloat16()})
+    stop_download(file, missing)
+    with pytest.raises(CheckpointError, match=r"cut\.safetensors: the file is incomplete.*zeros.*txt_norm\.weight"):
+        load_model(str(file))
+
+
+def test_the_shard_that_ends_in_zeros_is_named(tmp_path):
+    shards = write_folder(tmp_path, qwen_weights())
+    stop_download(shards[1], 1_000_000)
+    with pytest.raises(CheckpointError, match=f"{shards[1].name}: the file is incomplete"):
+        load_model(str(shards[0]))
+
+
+def test_a_sound_file_may_end_in_zeros(tmp_path):
+    dead_rows = torch.ones(64, 3072).bfloat16().index_fill(0, torch.tensor([62, 63]), 0)
+    last = {
+        "proj_out.weight": dead_rows,
+        "proj_out.bias": hole(64),
+        "transformer_blocks.0.attn.to_add_out.weight": hole(3072, 3072),
+        "proj_out.lora_B.weight": hole(64, 4),
+        "__index_timestep_zero__": hole(0),
+    }
+    weights = {name: tensor for name, tensor in qwen_weights().items() if name not in last}
+    file = write_file(tmp_path / "sound.safetensors", weights | last)
+    stop_download(file, 1)
+    assert torch.equal(read_checkpoint(file)[0]["proj_out.weight"], dead_rows)
+
+
+@pytest.mark.parametrize("name", ["q4.safetensors", "q4.gguf.pt", "q4-1-of-2.sft"])
+def test_a_renamed_gguf_file_is_told_its_loader(tmp_path, name):
+    (tmp_path / name).write_bytes(b"GGUF\x03\x00\x00\x00" + bytes(64))
+    with pytest.raises(CheckpointError, match=rf"{name}: it is a GGUF file.*Unet Loader \(GGUF\) of ComfyUI-GGUF"):
+        load_model(str(tmp_path / name))

@@ -9,7 +9,7 @@ import torch
 from comfy.ldm.qwen_image.model import QwenImageTransformer2DModel
 from sparse_checkpoints import hole, qwen_weights, write_file, write_folder
 
-from qwen_fast.model_patch.loading.files import CheckpointError
+from qwen_fast.model_patch.loading.errors import CheckpointError
 from qwen_fast.model_patch.loading.layout import expected_shapes
 from qwen_fast.model_patch.loading.model import load_model, read_checkpoint
 
@@ -111,3 +111,25 @@ def test_21_is_handed_unchanged_to_a_comfyui_that_has_it(tmp_path, weights21, me
 def test_21_with_a_missing_weight_is_refused(tmp_path, weights21):
     del weights21["modulation.1.weight"]
     assert "missing weights: modulation.1.weight" in refusal(tmp_path, weights21)
+
+
+@pytest.mark.parametrize("model", ["", "model.diffusion_model."])
+@pytest.mark.parametrize("lora", ["", "diffusion_model.", "lora_unet_"])
+def test_leftover_lora_weights_are_dropped_with_a_warning(tmp_path, caplog, model, lora):
+    weights = {model + name: tensor for name, tensor in qwen_weights().items()}
+    file = write_file(tmp_path / "merged.safetensors", {f"{lora}{LAYER}.lora_A.weight": hole(4, 12288)} | weights)
+    assert read_checkpoint(file)[0].keys() == qwen_weights().keys()
+    assert "LoRA weights" in caplog.text
+
+
+def test_text_layers_may_be_pruned_from_the_last_block_only(tmp_path):
+    def without_text_output(block):
+        layers = ("attn.add_q_proj", "attn.norm_added_q", "attn.to_add_out", "txt_mlp")
+        pruned = tuple(f"transformer_blocks.{block}.{layer}" for layer in layers)
+        return {name: tensor for name, tensor in qwen_weights(2).items() if not name.startswith(pruned)}
+
+    stale = {"transformer_blocks.1.txt_mlp.net.2.weight_scale": torch.tensor(2.0)}
+    weights = read_checkpoint(write_file(tmp_path / "pruned.safetensors", without_text_output(1) | stale))[0]
+    assert {name: tuple(tensor.shape) for name, tensor in weights.items()} == expected_shapes(2)
+    assert not weights["transformer_blocks.1.attn.to_add_out.weight"].any()
+    assert "missing weights: transformer_blocks.0." in refusal(tmp_path, without_text_output(0))

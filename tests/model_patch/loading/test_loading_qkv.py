@@ -24,7 +24,7 @@ from sparse_checkpoints import (
 )
 
 from qwen_fast.model_patch.loading import files
-from qwen_fast.model_patch.loading.files import CheckpointError
+from qwen_fast.model_patch.loading.errors import CheckpointError
 from qwen_fast.model_patch.loading.model import read_checkpoint
 from qwen_fast.model_patch.loading.qkv import split_merged
 
