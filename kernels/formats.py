@@ -81,7 +81,9 @@ def decode(stored: tl.tensor) -> tl.tensor:
     """Undoes `as_bits`, exactly. Other types pass through."""
     if stored.dtype == tl.int8:
         # In fp16's bit positions the value is 2**8 too small. The mask clears the copy of the sign bit.
-        stored = ((stored.to(tl.int16) << 7) & -0x4001).to(tl.int16).to(tl.float16, bitcast=True) * 256
+        bits = (stored.to(tl.int16) << 7) & -0x4001
+        bits = tl.where((stored & 0x7F) == 0x7F, 0x7E00, bits)  # e4m3's two NaN codes would read as 480 and -480
+        stored = bits.to(tl.int16).to(tl.float16, bitcast=True) * 256
     elif stored.dtype == tl.uint8:
         stored = (stored.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
     return stored
@@ -92,13 +94,18 @@ def decode_as(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`decode`, then a cast. The usual case works on two values at once, since it bounds the text stream's speed."""
     if PTX and stored.dtype == tl.int8 and dtype == tl.bfloat16:
         # Sign-extend each byte, move it to bf16's bit positions, and multiply by 2**120.
+        # The NaN codes then read as 480, the only value that overflows when multiplied by 1.125 * 2**119.
+        # Adding zero times that product turns them into NaN, and leaves all else as it is, a zero's sign included.
         code: tl.constexpr = """{
-            .reg .b32 low, high, factor, zero;
-            mov.b32 factor, 0x7B807B80;          mov.b32 zero, 0x80008000;
-            prmt.b32 low, $2, 0, 0x9180;         prmt.b32 high, $2, 0, 0xB3A2;
-            shl.b32 low, low, 4;                 shl.b32 high, high, 4;
-            and.b32 low, low, 0x87F087F0;        and.b32 high, high, 0x87F087F0;
-            fma.rn.bf16x2 $0, low, factor, zero; fma.rn.bf16x2 $1, high, factor, zero;
+            .reg .b32 low, high, a, b, factor, brink, zero, plus_zero;
+            mov.b32 factor, 0x7B807B80;           mov.b32 zero, 0x80008000;
+            mov.b32 brink, 0x7B107B10;            mov.b32 plus_zero, 0;
+            prmt.b32 low, $2, 0, 0x9180;          prmt.b32 high, $2, 0, 0xB3A2;
+            shl.b32 low, low, 4;                  shl.b32 high, high, 4;
+            and.b32 low, low, 0x87F087F0;         and.b32 high, high, 0x87F087F0;
+            fma.rn.bf16x2 low, low, factor, zero; fma.rn.bf16x2 high, high, factor, zero;
+            fma.rn.bf16x2 a, low, brink, zero;    fma.rn.bf16x2 b, high, brink, zero;
+            fma.rn.bf16x2 $0, a, plus_zero, low;  fma.rn.bf16x2 $1, b, plus_zero, high;
         }"""
         values = tl.inline_asm_elementwise(code, "=r,=r,r", [stored], tl.bfloat16, True, 4)
     else:
