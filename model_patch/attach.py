@@ -1,12 +1,11 @@
 """Gives a MODEL a mode. The clone carries only settings and two callbacks; the modules are never changed."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from .families import family_of
-from .host import sampling
+from .host import cloning, sampling
 from .host.patchers import network, samples_as_qwen_image
 from .host.types import Executor, Guider, Patcher
 from .run import Run
@@ -15,8 +14,6 @@ from .settings import KEY, Settings
 
 PATCHES = ("patches_uuid", "object_patches", "weight_wrapper_patches", "hook_patches", "injections", "model_options")
 EXTENSIONS = ("wrappers", "callbacks", "additional_models")
-
-_default_clones: WeakKeyDictionary[Patcher, tuple[object, Patcher]] = WeakKeyDictionary()
 
 
 def with_settings(model: Patcher, settings: Settings) -> Patcher:
@@ -30,11 +27,13 @@ def for_sampling(model: Patcher) -> Patcher:
     if model.get_attachment(KEY) is not None:
         return model
     outline = _outline([getattr(model, name, None) for name in (*PATCHES, *EXTENSIONS)])
-    if model not in _default_clones or _default_clones[model][0] != outline:  # some nodes patch their input in place
-        clone = _clone(model, Settings())
-        clone.parent = model.parent  # a reference to `model` would keep this entry, and the weights, for ever
-        _default_clones[model] = outline, clone
-    return _default_clones[model][1]
+    memo, seen = cloning.memo(model), (outline, cloning.instance_overrides(model))
+    if memo.get("seen") != seen:  # some nodes patch their input in place
+        fresh = _clone(model, Settings())
+        fresh.parent = model.parent  # a cycle through `model` would keep the weights until a garbage collection
+        memo.update(seen=seen, clone=fresh)
+    clone: Patcher = memo["clone"]
+    return clone
 
 
 def _outline(value: object) -> object:
@@ -46,10 +45,21 @@ def _outline(value: object) -> object:
 
 def _clone(model: Patcher, settings: Settings) -> Patcher:
     clone = model.clone()
+    _require_overrides(model, clone)
     clone.set_attachments(KEY, settings)
     sampling.wrap_sampling(clone, _sample)
     sampling.on_detach(clone, _on_detach)
     return clone
+
+
+def _require_overrides(model: Patcher, clone: Patcher) -> None:
+    """A clone keeps another pack's callbacks but not its methods, and half of a pack can apply a LoRA twice."""
+    if lost := sorted(set(cloning.instance_overrides(model)) - set(cloning.instance_overrides(clone))):
+        raise ValueError(
+            f"An earlier node, such as a block swap, has replaced {', '.join(lost)} on this MODEL. A copy loses that, "
+            "which can change the picture. Use this order: the loader, LoRAs, Qwen Speed Mode, that node, the sampler. "
+            "For Qwen Speed Compare, bypass that node."
+        )
 
 
 def _sample(executor: Executor[Guider], *args: Any, **kwargs: Any) -> Tensor:
