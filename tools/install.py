@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from .host import ToolError
 
 FOLDER = "ComfyUI-Qwen-Fast"
 RECORD = ".qwen-fast-files.json"  # marks a folder as ours, and lists the files that we may replace
+DRAFT = f"{RECORD}.part"
 PARTS = ("kernels", "model_patch", "nodes", "tools", "web", "locales", "example_workflows", "api_workflows")
 
 
@@ -51,7 +53,8 @@ def pack_files() -> set[str]:
 
 
 def _is_this_pack(folder: Path) -> bool:
-    return (folder / "nodes" / "speed_mode.py").is_file() and (folder / "model_patch" / "attach.py").is_file()
+    """Unlike `Path.is_file`, `isfile` is false in a folder that we may not read, such as lost+found."""
+    return all(os.path.isfile(folder / name) for name in ("nodes/speed_mode.py", "model_patch/attach.py"))
 
 
 def _installed_files(target: Path) -> set[str]:
@@ -61,7 +64,9 @@ def _installed_files(target: Path) -> set[str]:
     if target.is_symlink() or (target / ".git").exists():
         raise refusal
     try:
-        names = set(json.loads((target / RECORD).read_text(encoding="utf-8")))
+        if {file.name for file in target.iterdir()} <= {DRAFT}:
+            return set()
+        names = set(json.loads((target / RECORD).read_text(encoding="utf-8") or "[]"))  # a crash can leave it empty
         inside = all((target / name).resolve().is_relative_to(target.resolve()) for name in names | pack_files())
     except (OSError, ValueError, TypeError):
         raise refusal from None
@@ -71,4 +76,7 @@ def _installed_files(target: Path) -> set[str]:
 
 
 def _record(target: Path, names: set[str]) -> None:
-    (target / RECORD).write_text(json.dumps(sorted(names), indent=0), encoding="utf-8")
+    """The record is replaced whole: half of one, as a full disk leaves it, would lock us out of the folder."""
+    (target / DRAFT).unlink(missing_ok=True)
+    (target / DRAFT).write_text(json.dumps(sorted(names), indent=0), encoding="utf-8")
+    (target / DRAFT).replace(target / RECORD)

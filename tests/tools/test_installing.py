@@ -150,3 +150,43 @@ def test_the_project_file_suits_the_registry_and_leaves_torch_alone():
         "Qwen Fast",
         ["GPU :: NVIDIA CUDA"],
     )
+
+
+def is_installed(target):
+    return all((target / name).read_bytes() == (ROOT / name).read_bytes() for name in install.pack_files())
+
+
+@pytest.mark.parametrize("update", [False, True])
+@pytest.mark.parametrize("room", [0, 100, 16_000])
+def test_an_install_that_ran_out_of_room_can_be_run_again(comfyui, update, room):
+    resource = pytest.importorskip("resource")
+    if update:
+        install.install(comfyui)
+    done = subprocess.run(
+        python_command("qwen_fast.tools.cli", "install", "--comfyui", str(comfyui)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},  # or the limit would cut Python's caches short
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, "too large" in done.stderr) == (1, True), done.stderr
+    assert is_installed(install.install(comfyui))
+
+
+@pytest.mark.parametrize("leftovers", [[], [install.RECORD]])
+def test_an_empty_folder_or_record_is_no_obstacle(comfyui, leftovers):
+    target = comfyui / "custom_nodes" / install.FOLDER
+    target.mkdir()
+    for name in leftovers:
+        (target / name).touch()
+    assert is_installed(install.install(comfyui))
+
+
+def test_unreadable_siblings_are_passed_over(comfyui):
+    packs = comfyui / "custom_nodes"
+    (packs / "lost+found").mkdir(mode=0)
+    (packs / "link").symlink_to("x" * 300)  # not even root can look into this one
+    try:
+        assert is_installed(install.install(comfyui))
+    finally:
+        (packs / "lost+found").rmdir()
