@@ -184,7 +184,7 @@ def test_shards_that_disagree_are_refused(tmp_path):
 )
 def test_of_two_copies_in_a_file_stocks_is_loaded(tmp_path, own, copy):
     file = write_file(tmp_path / "both.safetensors", marked(2, copy, blocks=2) | marked(1, own))
-    stock = comfy.sd.load_diffusion_model(str(file)).model.diffusion_model
+    stock = comfy.sd.load_diffusion_model(str(file), {"dtype": torch.bfloat16}).model.diffusion_model
     assert mark_of(file) == stock.img_in.bias[0] == 1
     assert read_checkpoint(file)[0].keys() == qwen_weights().keys()
 
