@@ -1,0 +1,58 @@
+"""Released workflows in API format still run. The browser tests hold their twins for the editor against them."""
+
+import pytest
+from released_workflows import RELEASED, released
+
+from qwen_fast.tools.server import examples
+
+TEXT_ENCODERS = ("CLIPTextEncode", "TextEncodeQwenImageEditPlus", "TextEncodeQwenImage21")
+
+
+def shrunk(workflow):
+    """On the Lightning example's seeded files, at one small step. Our nodes keep every other input as released.
+
+    The 20B model stands in for 2.1, which this ComfyUI may lack, so 2.1's cache node is bypassed.
+    """
+    files = examples.load(examples.LIGHTNING)
+    small = {"width": 32, "height": 32, "steps": 1}
+    small |= examples.inputs_of(files, "VAELoader")
+    small["unet_name"] = examples.inputs_of(files, "QwenFastLoader")["unet_name"]
+    picture = {"class_type": "EmptyImage", "inputs": {"width": 32, "height": 32, "batch_size": 1, "color": 0}}
+    stand_ins = {"LoadImage": picture, "FluxKontextImageScale": picture}
+    stand_ins |= {
+        name: {"class_type": "SeededConditioning", "inputs": {"tokens": 6, "seed": 0}} for name in TEXT_ENCODERS
+    }
+
+    def source(value):
+        if not isinstance(value, list):
+            return value
+        node = workflow[value[0]]
+        if node["class_type"] == "QwenImage21Cache":
+            return node["inputs"]["model"]
+        return [value[0], 0] if node["class_type"] in stand_ins else value
+
+    return {
+        key: stand_ins.get(node["class_type"])
+        or node | {"inputs": {name: small.get(name, source(value)) for name, value in node["inputs"].items()}}
+        for key, node in workflow.items()
+        if node["class_type"] not in ("CLIPLoader", "QwenImage21Cache")
+    }
+
+
+@pytest.mark.usefixtures("example_files")
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_workflow_runs_on_our_block_and_saves_its_image(client, name):
+    workflow = shrunk(released(name))
+    for node in workflow.values():
+        if node["class_type"].startswith("Qwen"):  # ComfyUI drops an input that it does not know, without a word
+            known = client.get(f"/object_info/{node['class_type']}")[node["class_type"]]["input"]
+            assert node["inputs"].keys() <= {*known["required"], *known.get("optional", ())}
+    result = client.run(workflow)
+    assert result.outputs[examples.node_id(workflow, "SaveImage")]["images"]
+    if name.endswith(examples.COMPARISON):
+        rows = result.outputs[examples.node_id(workflow, "QwenSpeedCompare")]["qwen_fast_compare"][0]["rows"]
+        assert [row["mode"] for row in rows if "error" not in row] == ["stock", "exact", "fast", "8bit"]
+    else:
+        status = result.status(examples.node_id(workflow, "QwenKernelStatus"))
+        assert (status["mode"], status["blocks"]["stock"]) == ("fast", 0)
+        assert status["blocks"]["pack"] > 0
