@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 
 from . import overrides
+from .cloning import instance_overrides
 from .layers import GivenBack
 from .memory import loaded_patchers
 from .patchers import PREFIX, is_repatched, lineage
@@ -40,9 +41,8 @@ class Taken(NamedTuple):
 
 def can_take_loras(patcher: Patcher) -> bool:
     """Not where other code reads the patches: hooks, wrappers, another pack's methods, or clones on other cards."""
-    overridden = any(callable(value) and hasattr(type(patcher), name) for name, value in vars(patcher).items())
     several_cards = patcher.get_additional_models_with_key("multigpu")
-    return not (is_repatched(patcher) or patcher.injections or overridden or several_cards)
+    return not (is_repatched(patcher) or patcher.injections or instance_overrides(patcher) or several_cards)
 
 
 def patched_layers(patcher: Patcher) -> list[str]:
