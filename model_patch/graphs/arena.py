@@ -14,7 +14,7 @@ from .buffer import Buffer
 class Arena:
     def __init__(self, device: torch.device, on_move: Callable[[], None]) -> None:
         self._device, self._on_move = device, on_move
-        self._namespace = ""
+        self._namespace, self._frozen = "", False
         self._buffers: dict[str, Buffer] = {}
         self._views: dict[tuple[str, tuple[int, ...], torch.dtype], Tensor] = {}
         self._taken: dict[str, int] = {}
@@ -35,6 +35,8 @@ class Arena:
         view = self._views.get(key)
         if view is None:
             size = math.prod(shape) * dtype.itemsize
+            if self._frozen and (name not in self._buffers or self._buffers[name].ready < size):
+                raise RuntimeError(f"the buffer {name!r} was not ready before the capture")
             if name not in self._buffers:
                 self._buffers[name] = Buffer(self._device, self._announce_move)
             view = self._buffers[name].hold(size)[:size].view(dtype).view(key[1])
@@ -63,6 +65,15 @@ class Arena:
             yield self._taken
         finally:
             self._taken = {}
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Memory that is allocated during a capture exists only while that graph runs, so no buffer may grow."""
+        self._frozen = True
+        try:
+            yield
+        finally:
+            self._frozen = False
 
     def hold(self, sizes: Mapping[str, int]) -> None:
         """A graph uses buffers without taking them, and since the last run they may have lost their memory."""

@@ -101,7 +101,7 @@ class GraphStore:
         self._recorder = self._recorder or Recorder(self._device)
         self._may_branch = not self._rehearsals[key].allocates
         try:
-            with caller.report.withheld() as tally:
+            with caller.report.withheld() as tally, caller.arena.frozen():
                 self._graphs[key, addresses] = _Graph(self._recorder.record(work), tally)
         except CaptureError as error:
             self._failure = Refusal(f"graph capture failed ({error})", "Turn cuda_graphs off in Qwen Speed Mode.")

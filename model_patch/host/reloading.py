@@ -61,10 +61,13 @@ def loading_once(patcher: Patcher) -> overrides.Override:
         unchanged = _is_staged(patcher) and not kwargs.get("dirty")
         _staged.pop(patcher, None)
         before = _look(patcher) if unchanged and owner not in _idle else None
+        old = [(module, dict(module._parameters)) for module in patcher.model.modules()] if before else []
         with overrides.no_layers_to_load(patcher) if unchanged and _idle.get(owner) else nullcontext():
             load(*args, **kwargs)
         if before is not None:
             _idle[owner] = _look(patcher) == before
+            for module, parameters in old if _idle[owner] else ():  # the new ones are equal, and graphs read the old
+                module._parameters.update(parameters)
         _staged[patcher] = _traces(patcher)
 
     return overrides.load_replaced(patcher, load_what_changed) if overrides.can_skip_layers(patcher) else nullcontext()

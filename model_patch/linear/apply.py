@@ -36,7 +36,7 @@ class Linears:
             return self._arena.take(name, like.shape, like.dtype)
         return self._arena.take_quantized(name, like.shape, format)
 
-    def apply(self, linear: Decision, x: Tensor | Quantized, out: Tensor, gelu: bool = False) -> None:
+    def apply(self, linear: Decision, x: Tensor | Quantized, out: Tensor, gelu: bool = False, slot: int = 0) -> None:
         if linear.why_16_bit:
             self._report.count("gemm_8bit", linear.why_16_bit)
         if linear.why_called or linear.format is None:
@@ -44,7 +44,7 @@ class Linears:
             self._ops.call(_call, linear.layer, x, out, gelu)
             return
         keeps_lora = self._stock_arithmetic or (linear.lora_in_16_bits and is_streamed(linear.source, out.device))
-        product = Product(x, out, gelu, linear.input_format, linear.few_rows)
+        product = Product(x, out, gelu, linear.input_format, linear.few_rows, slot)
         with self._fetch(linear, out, requantize=not keeps_lora) as weight:
             linear.format.multiply(self._matmuls, product, linear.layer, weight)
 
@@ -67,8 +67,9 @@ class Linears:
 
     def apply_text_qkv(self, linears: Sequence[Decision], x: Tensor | Quantized, outs: Sequence[Tensor]) -> None:
         if not self._in_one_launch(linears, x, outs):
-            for linear, out in zip(linears, outs, strict=True):
-                self.apply(linear, x, out)
+            # These calls rehearse for a capture in one launch, so they must take the buffers that it will.
+            for slot, (linear, out) in enumerate(zip(linears, outs, strict=True)):
+                self.apply(linear, x, out, slot=slot)
 
     def _in_one_launch(self, linears: Sequence[Decision], x: Tensor | Quantized, outs: Sequence[Tensor]) -> bool:
         if self._report.is_off("text_qkv"):

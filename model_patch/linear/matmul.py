@@ -26,6 +26,7 @@ class Product(NamedTuple):
     gelu: bool
     input_format: Format | None  # what `x` is quantised to; None keeps it in 16 bits
     few_rows: bool
+    slot: int = 0  # layers that may share a launch have one each
 
 
 class Matmuls:
@@ -35,7 +36,7 @@ class Matmuls:
 
     def in_8_bits(self, product: Product, weight: Weight, format: Format) -> None:
         tokens = self._quantized(product.x, format)
-        weight = self.projected(tokens, weight, product.out.dtype, product.few_rows)
+        weight = self.projected(tokens, weight, product.out.dtype, product.few_rows, product.slot)
         if product.few_rows:
             self.ops.run(text_linear, tokens, [weight], [product.out], product.gelu)
         else:
@@ -45,7 +46,7 @@ class Matmuls:
         """Only the kernel for few rows reads an fp8 weight or a LoRA. Any other product needs `widened` first."""
         x, out, gelu = _in_16_bits(product), product.out, product.gelu
         if product.few_rows:
-            self.ops.run(text_linear, x, [self.projected(x, weight, out.dtype, few_rows=True)], [out], gelu)
+            self.ops.run(text_linear, x, [self.projected(x, weight, out.dtype, True, product.slot)], [out], gelu)
         elif self._stock_arithmetic:
             self._as_stock(x, weight, out, gelu)
         elif gelu and weight.bias is not None and out.is_cuda:  # only cuBLASLt's GELU is the tanh form
@@ -68,10 +69,8 @@ class Matmuls:
         self.ops.run(upcast, weight, wide)
         return Weight(wide, weight.bias)
 
-    def projected(
-        self, x: Tensor | Quantized, weight: Weight, dtype: torch.dtype, few_rows: bool, slot: int = 0
-    ) -> Weight:
-        """The weight with its LoRA ready for a product's epilogue. Layers that share a launch need a `slot` each."""
+    def projected(self, x: Tensor | Quantized, weight: Weight, dtype: torch.dtype, few_rows: bool, slot: int) -> Weight:
+        """The weight with its LoRA ready for a product's epilogue."""
         if weight.lora is None:
             return weight
         *rows, depth = (x.data if isinstance(x, Quantized) else x).shape

@@ -126,3 +126,13 @@ def test_graphs_go_with_the_workspace_that_they_point_at(stage, monkeypatch):
     monkeypatch.setattr(stand_ins.Recorder, "has_its_workspace", lambda self: False)
     stage.graphs.verify()
     assert stage.run() == [CAPTURED]
+
+
+def test_a_capture_that_needs_a_new_buffer_fails_before_it_allocates(stage):
+    names = iter(["rehearsed", "new", "new"])
+
+    def work():
+        stage.arena.take(next(names), (4,), torch.float32)
+
+    outcomes = [stage.graphs.run("key", [], work, stage) for _ in range(2)]
+    assert "'new' was not ready" in outcomes[1].refusal.reason

@@ -6,6 +6,7 @@ import torch
 from kernel_cases import error
 from sampling import HEADS, NATIVE, assert_fast_path, moded, model, sample, states
 
+from qwen_fast.model_patch.host.patchers import patched_weight
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION, seeded_lora
 
@@ -32,12 +33,12 @@ def load(lora, **options):
 
 
 def in_fp32(patcher):
-    """The same stored weights, with fp32 arithmetic throughout. A weight wrapper turns off stock's 8-bit products."""
-    patcher.set_model_compute_dtype(torch.float32)
-    for name, _ in patcher.model.named_parameters():
-        if name.endswith(".weight"):
-            patcher.add_weight_wrapper(name, lambda weight: weight)
-    return patcher
+    """The same stored weights, with the LoRA added and all arithmetic done in fp32."""
+    wide = model(3, dtype=torch.float32)
+    for key, parameter in wide.model.diffusion_model.named_parameters():
+        name, _, part = key.rpartition(".")
+        parameter.copy_(patched_weight(patcher, name, patcher.model.diffusion_model.get_submodule(name), part))
+    return wide
 
 
 @every_file
