@@ -54,6 +54,7 @@ class _Rehearsal(NamedTuple):
 class _Graph(NamedTuple):
     graph: torch.cuda.CUDAGraph
     tally: Tally  # the calls that one replay stands for
+    buffers: Mapping[str, int]
 
 
 class GraphStore:
@@ -77,14 +78,10 @@ class GraphStore:
         with Pinned(sources, self._device) as pinned:
             refusal = STREAMED if pinned.streamed else self._failure
             if pinned.addresses is not None and key in self._rehearsals and refusal is None:
-                caller.arena.hold(self._rehearsals[key].buffers)
                 captured = (key, pinned.addresses) not in self._graphs
                 if captured:
                     refusal = self._capture(key, pinned.addresses, work, caller)
-                if refusal is None:
-                    graph, tally = self._graphs[key, pinned.addresses]
-                    graph.replay()
-                    caller.report.add(tally)
+                if refusal is None and self._replay((key, pinned.addresses), caller):
                     return Outcome(True, captured)
         with caller.ops.tracing() as steps, caller.arena.listing() as buffers:
             work()
@@ -92,17 +89,27 @@ class GraphStore:
             self._rehearsals[key] = _Rehearsal(any(step.allocates for step in steps), buffers)
         return Outcome(refusal=refusal)
 
+    def _replay(self, key: Hashable, caller: Caller) -> bool:
+        graph, tally, buffers = self._graphs[key]
+        caller.arena.hold(buffers)
+        if key not in self._graphs:  # the card had no room for a buffer's pages, so it has moved
+            return False
+        graph.replay()
+        caller.report.add(tally)
+        return True
+
     def _capture(self, key: Hashable, addresses: Hashable, work: Callable[[], None], caller: Caller) -> Refusal | None:
         if len(self._graphs) >= MOST:
             return FULL
         # When an allocation finds no room, dynamic VRAM evicts weights, and that breaks a capture.
         if self._rehearsals[key].allocates and not caller.has_room_to_allocate():
             return CROWDED
+        caller.arena.hold(self._rehearsals[key].buffers)
         self._recorder = self._recorder or Recorder(self._device)
         self._may_branch = not self._rehearsals[key].allocates
         try:
-            with caller.report.withheld() as tally, caller.arena.frozen():
-                self._graphs[key, addresses] = _Graph(self._recorder.record(work), tally)
+            with caller.report.withheld() as tally, caller.arena.frozen(), caller.arena.listing() as buffers:
+                self._graphs[key, addresses] = _Graph(self._recorder.record(work), tally, buffers)
         except CaptureError as error:
             self._failure = Refusal(f"graph capture failed ({error})", "Turn cuda_graphs off in Qwen Speed Mode.")
         finally:
