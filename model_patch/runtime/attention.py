@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...kernels.attention import attention
 from ..host.hooks import user_chose_attention
@@ -12,14 +11,20 @@ from ..host.modules import child, layer_at
 from ..host.types import Options, Transformer
 from .context import RunContext
 
-# Asked for by name, because ComfyUI leaves PyTorch's order with flash first.
-CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 LONGEST_UNPLANNED = 9000  # beyond this, one forward on our kernel loses more than cuDNN's planning takes
 PREFERENCE = "comfy_attention"  # in newer ComfyUIs, the part of an attention module that may name a back end
 
 
 def head_count(network: Transformer) -> int:
     return layer_at(network, "transformer_blocks.0.attn").heads
+
+
+def on_cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """PyTorch's order of back ends has flash first, and all threads share it, so cuDNN is called by name."""
+    cuda = torch.backends.cuda
+    if q.is_cuda and cuda.can_use_cudnn_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, False)):
+        return torch._scaled_dot_product_cudnn_attention(q, k, v, None, False)[0]
+    return nn.functional.scaled_dot_product_attention(q, k, v)
 
 
 class Attention:
@@ -53,8 +58,7 @@ class Attention:
             context.attended.add(self._shape)
         operands = (self._q, self._k, self._v, self._heads, self._out)
         if self._shape in context.attended or not context.ops.attempt(attention, *operands):
-            with sdpa_kernel(CUDNN_FIRST, set_priority=True):
-                self._out_by_head.copy_(torch.nn.functional.scaled_dot_product_attention(*self._by_head))
+            self._out_by_head.copy_(on_cudnn(*self._by_head))
             context.report.count("attention")
 
     def as_stock(self, module: nn.Module, mask: Tensor | None = None) -> None:

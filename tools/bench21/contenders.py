@@ -13,16 +13,16 @@ import nodes
 import torch
 from comfy.patcher_extension import WrappersMP
 from torch import Tensor
-from torch.nn.attention import sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...model_patch.attach import with_settings
-from ...model_patch.runtime.attention import CUDNN_FIRST
 from ...model_patch.settings import Settings
 from ...model_patch.status import last_status
 from ..recipe21 import Recipe21
 from ..seeded.qwen_image21 import seeded, twin
 
 WARM_STEPS = 4  # the prefix, the first-use check, compiling and capture all fall within these
+CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 Result = dict[str, Any]
 
 
