@@ -6,6 +6,7 @@
 | network | `_modules`                             | the first-use check of 2.1 | `first_blocks_only`   |
 | network | `reset_prefix_cache`                   | a run of 2.1               | `on_prefix_reset`     |
 | layer   | `weight_function`                      | the first-use check        | `multiplied_in_16_bits` |
+| layer   | `_forward_pre_hooks`                   | the first-use check        | `inputs_shown`        |
 | layer   | `_v`                                   | a run                      | `off_card`            |
 | patcher | `size`                                 | a run                      | `smaller_by`          |
 | patcher | `model_patches_models`                 | a run                      | `loaded_with`         |
@@ -122,3 +123,8 @@ def no_layers_to_load(patcher: Patcher) -> Iterator[None]:
         logging.root.addFilter(is_news)
         stack.callback(logging.root.removeFilter, is_news)
         yield
+
+
+def inputs_shown(layers: Iterable[Layer], watch: Callable[[Layer, tuple[Any, ...]], None]) -> Override:
+    """`watch` sees each call's arguments before any other hook has changed them."""
+    return _overriding("_forward_pre_hooks", [(layer, {-1: watch, **layer._forward_pre_hooks}) for layer in layers])
