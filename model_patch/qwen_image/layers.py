@@ -6,12 +6,14 @@ from typing import NamedTuple
 from torch import nn
 
 from ...kernels.backend import Refusal
-from ..host.modules import child
+from ..host import parts
+from ..host.modules import child, layer_at
 from ..host.types import Layer, Transformer
 from ..linear.apply import why_called
 from ..linear.decision import Decision
 from ..linear.formats.protocol import Role
-from ..runtime.blocks import Block, Stage, bind_linears, find_layers, layer_name
+from ..runtime.attention import PREFERENCE
+from ..runtime.blocks import Block, Stage, bind_linears, find_layers, layer_name, unknown_parts
 from ..runtime.context import RunContext
 
 TEXT_QKV = ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj")
@@ -20,6 +22,16 @@ IMAGE = ("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "img_mlp.net.0.
 TEXT_NORMS = ("attn.norm_added_q", "attn.norm_added_k", "txt_norm1", "txt_norm2")
 IMAGE_NORMS = ("attn.norm_q", "attn.norm_k", "img_norm1", "img_norm2")
 MODULATION = ("img_mod", "txt_mod")  # each a SiLU and a linear layer
+PARTS: parts.Parts = {
+    **dict.fromkeys((*TEXT_QKV, *TEXT_REST, *IMAGE, *MODULATION, f"attn.{PREFERENCE}")),
+    **dict.fromkeys((*TEXT_NORMS[:2], *IMAGE_NORMS[:2]), parts.head_norm),
+    **dict.fromkeys((*TEXT_NORMS[2:], *IMAGE_NORMS[2:]), parts.layer_norm),
+    **dict.fromkeys(("txt_mlp", "img_mlp"), parts.own),
+    **dict.fromkeys(("txt_mlp.net", "img_mlp.net", "attn.to_out"), parts.sequence),
+    **dict.fromkeys(("txt_mlp.net.0", "img_mlp.net.0"), parts.tanh_gelu),
+    **dict.fromkeys(("txt_mlp.net.1", "img_mlp.net.1", "attn.to_out.1"), parts.identity),
+    "attn": parts.attention,
+}
 
 
 class StreamLayers(NamedTuple):
@@ -69,15 +81,19 @@ def bind(context: RunContext, number: int, module: nn.Module, forward: object) -
     if isinstance(norms, Refusal):
         return norms
     block_roles = _block_roles(number, len(context.network.transformer_blocks))
-    linears = bind_linears(context, number, module, forward, block_roles, [child(module, name) for name in MODULATION])
+    called = [*(child(module, name) for name in MODULATION), child(layer_at(module, "attn"), PREFERENCE)]
+    linears = bind_linears(context, number, module, forward, block_roles, called)
     if isinstance(linears, Refusal):
         return linears
+    if refusal := unknown_parts(context, module, PARTS, [norms[:2], norms[4:6]]):
+        return refusal
     text, image = _stream(linears[:6], norms[:4]), _stream(linears[6:], norms[4:])
     before = Stage.of([*text.qkv, *image.qkv], [text.norm_q, text.norm_k, image.norm_q, image.norm_k])
     after = Stage.of([*text.after_attention, *image.after_attention])
     # Code that is not ours may look across rows, as a scale for a whole input does, and would see the padding.
     pads_text = not context.policy.stock_arithmetic and not why_called(linears[:6])
-    return Block.of(context, number, module, Layers(text, image, pads_text), before, after)
+    constants = (*(norm.eps for norm in norms), text.mlp_in.layer.out_features, image.mlp_in.layer.out_features)
+    return Block.of(context, number, module, Layers(text, image, pads_text), before, after, constants)
 
 
 def _stream(linears: list[Decision], norms: list[Layer]) -> StreamLayers:

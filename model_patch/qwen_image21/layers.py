@@ -8,16 +8,25 @@ from torch import nn
 
 from ...kernels.backend import Refusal
 from ...kernels.formats import Format
+from ..host import parts
 from ..host.modules import child, is_watched
 from ..host.types import Layer, Transformer
 from ..linear.decision import Decision
 from ..linear.formats.protocol import Role
 from ..runtime.attention import PREFERENCE
-from ..runtime.blocks import Block, Stage, bind_linears, find_layers, layer_name
+from ..runtime.blocks import Block, Stage, bind_linears, find_layers, layer_name, unknown_parts
 from ..runtime.context import RunContext
 
 ATTENTION = ("attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0")
 OTHERS = ("attn", "attn.norm_q", "attn.norm_k", "img_norm1", "img_norm2")
+PARTS: parts.Parts = {  # and the linear layers
+    **dict.fromkeys(("attn.norm_q", "attn.norm_k"), parts.head_norm),
+    **dict.fromkeys(("img_norm1", "img_norm2"), parts.layer_norm),
+    "attn": parts.attention,
+    "attn.to_out": parts.sequence,
+    f"attn.{PREFERENCE}": None,
+    "img_mlp": parts.own,
+}
 
 
 class Layers(NamedTuple):
@@ -64,9 +73,13 @@ def bind(context: RunContext, number: int, module: nn.Module) -> SingleBlock | R
     if is_watched(module):  # our loop never calls the block, so its hooks would not run
         return Refusal("another node pack has hooked the block", "Remove the node that hooks it.")
     attn, norm_q, norm_k, first, second = others
-    linears = bind_linears(context, number, module, module.forward, _block_roles(module), [child(attn, PREFERENCE)])
+    block_roles = _block_roles(module)
+    linears = bind_linears(context, number, module, module.forward, block_roles, [child(attn, PREFERENCE)])
     if isinstance(linears, Refusal):
         return linears
+    if refusal := unknown_parts(context, module, {**PARTS, **dict.fromkeys(block_roles)}, [(norm_q, norm_k)]):
+        return refusal
     q, k, v, out, *mlp_in, mlp_out = linears
     layers = Layers((q, k, v), out, tuple(mlp_in), mlp_out, attn, norm_q, norm_k, first.eps, second.eps)
-    return Block.of(context, number, module, layers, Stage.of(linears[:3]), Stage.of(linears[3:]))
+    constants = (first.eps, second.eps, mlp_in[0].layer.out_features)
+    return Block.of(context, number, module, layers, Stage.of(linears[:3]), Stage.of(linears[3:]), constants)

@@ -8,7 +8,8 @@ from torch import nn
 
 from ...kernels.backend import Refusal
 from ..graphs.store import Outcome
-from ..host.modules import layer_at, source_of, structure_refusal
+from ..host.modules import UNPATCH, layer_at, source_of, structure_refusal
+from ..host.parts import Model, Parts, parts_refusal
 from ..host.patchers import swapped_names
 from ..host.residency import Source
 from ..host.types import Layer
@@ -17,10 +18,12 @@ from ..linear.apply import why_called
 from ..linear.decision import AS_STOCK, Decision
 from ..linear.formats.protocol import Role
 from ..report.counters import BLOCK
+from .attention import head_count
 from .context import RunContext
 
 Layers = TypeVar("Layers")
 GRADIENTS = Refusal("gradients are wanted, and the fast block has none")
+TWO_EPSILONS = Refusal("the norms of Q and K differ in epsilon", UNPATCH)
 
 
 class Stage(NamedTuple):
@@ -46,9 +49,17 @@ class Block(Generic[Layers]):
 
     @classmethod
     def of(
-        cls, context: RunContext, number: int, module: nn.Module, layers: Layers, before: Stage, after: Stage
+        cls,
+        context: RunContext,
+        number: int,
+        module: nn.Module,
+        layers: Layers,
+        before: Stage,
+        after: Stage,
+        constants: Hashable = (),
     ) -> "Block[Layers]":
-        layout = tuple(linear.layout for linear in (*before.linears, *after.linears))
+        """`constants` are the numbers that the kernels take from the modules, and that a graph would freeze."""
+        layout = (constants, *(linear.layout for linear in (*before.linears, *after.linears)))
         return cls(number, module, layers, before, after, context.state.number_layout(layout))
 
     @property
@@ -65,6 +76,16 @@ def find_layers(module: nn.Module, names: Iterable[str]) -> list[Layer] | Refusa
         return [layer_at(module, name) for name in names]
     except KeyError as error:
         return Refusal(f"ComfyUI's block has no {error}", UPDATE)
+
+
+def unknown_parts(
+    context: RunContext, module: nn.Module, parts: Parts, head_norms: Iterable[Sequence[Layer]]
+) -> Refusal | None:
+    """`head_norms` are the pairs for Q and K, which one launch serves."""
+    network = context.network
+    shape = (network.inner_dim, head_count(network))
+    model = Model(source_of(network).__name__, *shape, context.device, context.policy.dtype)
+    return parts_refusal(module, parts, model) or next((TWO_EPSILONS for q, k in head_norms if q.eps != k.eps), None)
 
 
 def bind_linears(
