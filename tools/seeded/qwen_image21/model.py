@@ -6,7 +6,7 @@ It keeps no prefix cache: each call computes the whole sequence.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import comfy.model_management
 import comfy.ops
@@ -43,21 +43,13 @@ class Layers:
         self.empty = partial(torch.empty, **place)
 
 
-class Rows(NamedTuple):
-    prefix: Tensor  # [1, 1, width], from t = 0
-    target: Tensor  # [B, 1, width]
-
-    def over(self, x: Tensor, prefix_len: int) -> list[tuple[Tensor, Tensor]]:
-        """Views of the prefix and of the target in `x`, each with its own row."""
-        return [(x[:, :prefix_len], self.prefix), (x[:, prefix_len:], self.target)]
+Rows = tuple[Tensor, Tensor]  # the prefix's [1, 1, width], from t = 0, and the target's [B, 1, width]
+Modulation = tuple[Rows, Rows, Rows, Rows, Tensor]  # scale and gate for attention, then for the MLP; a shift of zero
 
 
-class Modulation(NamedTuple):
-    attention_scale: Rows
-    attention_gate: Rows
-    mlp_scale: Rows
-    mlp_gate: Rows
-    shift: Tensor  # always zero
+def over(rows: Rows, x: Tensor, prefix_len: int) -> list[tuple[Tensor, Tensor]]:
+    """Views of the prefix and of the target in `x`, each with its own row."""
+    return [(x[:, :prefix_len], rows[0]), (x[:, prefix_len:], rows[1])]
 
 
 def hooks(options: Options, name: str) -> Sequence[Callable[..., dict[str, Tensor]]]:
@@ -87,6 +79,10 @@ def attend(
             q[:, start:end], *seen, heads, mask=mask, transformer_options=options, **more
         )
     return out
+
+
+def block_causal_attention(segments: Sequence[sequence.Segment], transformer_options: Options) -> Attend:
+    return partial(attend, segments, transformer_options)
 
 
 class TextNorm(nn.Module):
@@ -173,16 +169,16 @@ class QwenImage21TransformerBlock(nn.Module):
         """Changes `x` in place, as the host's block does."""
 
         def add(branch: Callable[[Tensor], Tensor], norm: Any, scale: Rows, gate: Rows) -> None:
-            normed = torch.cat([scaled_norm(part, row, norm.eps) for part, row in scale.over(x, prefix_len)], 1)
+            normed = torch.cat([scaled_norm(part, row, norm.eps) for part, row in over(scale, x, prefix_len)], 1)
             updates = branch(normed).tensor_split([prefix_len], 1)
-            for (part, row), update in zip(gate.over(x, prefix_len), updates, strict=True):
+            for (part, row), update in zip(over(gate, x, prefix_len), updates, strict=True):
                 part.addcmul_(update, row)
 
         def attention(normed: Tensor) -> Any:
             return self.attn(normed, pe, attn_fn, prefix_len, transformer_options)
 
-        add(attention, self.img_norm1, mod.attention_scale, mod.attention_gate)
-        add(self.img_mlp, self.img_norm2, mod.mlp_scale, mod.mlp_gate)
+        add(attention, self.img_norm1, *mod[:2])
+        add(self.img_mlp, self.img_norm2, *mod[2:4])
         return x.clamp(-FP16_MAX, FP16_MAX) if x.dtype == torch.float16 else x
 
 
@@ -274,7 +270,7 @@ class QwenImage21Transformer2DModel(nn.Module):
 
         temb = self.time_text_embed(functional.pad(rounded_timesteps(timesteps, x.dtype), (0, 1)), x.dtype)
         shared = {"vec": temb, "pe": pe, "mod": self._modulate(temb), "prefix_len": prefix_len}
-        shared |= {"attn_fn": partial(attend, segments, options), "transformer_options": options}
+        shared |= {"attn_fn": block_causal_attention(segments, options), "transformer_options": options}
         options.update(total_blocks=len(self.transformer_blocks), block_type="single")
         for index, block in enumerate(self.transformer_blocks):
             options["block_index"] = index
@@ -288,8 +284,8 @@ class QwenImage21Transformer2DModel(nn.Module):
     def _modulate(self, temb: Tensor) -> Modulation:
         """The last row of `temb` is that of t = 0."""
         parts = self.modulation(temb)[:, None].split(self.inner_dim, 2)
-        a, b, c, d = (Rows(part[-1:], part[:-1]) for part in (parts[0], parts[1].tanh(), parts[2], parts[3].tanh()))
-        return Modulation(a, b, c, d, temb.new_zeros(1, 1, self.inner_dim))
+        a, b, c, d = ((part[-1:], part[:-1]) for part in (parts[0], parts[1].tanh(), parts[2], parts[3].tanh()))
+        return a, b, c, d, temb.new_zeros(1, 1, self.inner_dim)
 
 
 def rounded_timesteps(timesteps: Tensor, dtype: torch.dtype) -> Tensor:
