@@ -1,0 +1,63 @@
+"""ComfyUI's prefetching of streamed weights, and the recorder of allocations that newer versions keep beside it."""
+
+import importlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...kernels.backend import Refusal
+from .residency import Pinned, Source
+from .types import Options
+from .version import UPDATE_BOTH
+
+try:
+    _host: Any = importlib.import_module("comfy.model_prefetch")
+except ImportError:
+    _host = None
+
+
+def recorder_refusal() -> Refusal | None:
+    if hasattr(_host, "malloc_graph_begin") and not hasattr(_host, "pause_malloc_graph"):
+        return Refusal("this ComfyUI records allocations, and has no way to pause that", UPDATE_BOTH)
+    return None
+
+
+def unrecorded() -> AbstractContextManager[object]:
+    """The memory compiler hands a recorded block's memory out again, while our buffers and graphs outlive the block."""
+    paused: AbstractContextManager[object] = getattr(_host, "pause_malloc_graph", nullcontext)()
+    return paused
+
+
+@contextmanager
+def prefetched(sources: Sequence[Source], device: torch.device, options: Options) -> Iterator[None]:
+    """If any of the layers streams, all go to the card together, while it is still busy with earlier work.
+
+    Fetch each at most once inside, since ComfyUI adds a LoRA in place at every fetch. Stream no other layer
+    meanwhile, since that would reuse the buffer.
+    """
+    queue = None
+    if _host is not None and options.get("prefetch_dynamic_vbars") and _streams(sources, device):
+        group = nn.ModuleList(source.layer for source in sources)
+        queue = _host.make_prefetch_queue([group], device, options)
+    if queue is None:
+        yield
+        return
+    try:
+        _host.prefetch_queue_pop(queue, device, group)
+    except BaseException:
+        # ComfyUI lists a group for cleaning only once all of it is under way.
+        queue[:] = [(None, (group, list(group.modules()))), None]
+        torch.cuda.synchronize(device)
+        raise
+    else:
+        yield
+    finally:
+        _host.prefetch_queue_pop(queue, device, None)
+
+
+def _streams(sources: Sequence[Source], device: torch.device) -> bool:
+    with Pinned(sources, device) as pinned:
+        return pinned.streamed
