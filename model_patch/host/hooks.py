@@ -1,6 +1,7 @@
 """The hooks that other nodes put into a forward's options, and the attention that the user has chosen."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 import comfy.ldm.modules.attention
 import comfy.model_management
@@ -10,6 +11,8 @@ from ...kernels.backend import Refusal
 from .types import Options
 
 ATTENTION_OVERRIDE = "optimized_attention_override"
+REPLACEMENTS = "patches_replace.dit"
+UNREAD = "attn1_output_patch"  # NAGuidance's. No Qwen block is known to read it, and the first-use check makes sure.
 
 
 def hook_names(options: Options) -> list[str]:
@@ -19,9 +22,30 @@ def hook_names(options: Options) -> list[str]:
 
 
 def hook_refusal(options: Options, honoured: Collection[str]) -> Refusal | None:
-    if others := [name for name in hook_names(options) if name not in honoured]:
+    if others := [name for name in hook_names(options) if name not in honoured and name != UNREAD]:
         return Refusal(f"the fast block cannot honour the hook {', '.join(others)}", "Remove the node that adds it.")
     return None
+
+
+def block_replacements(options: Options) -> dict[tuple[str, int], Callable[..., dict[str, Tensor]]]:
+    return dict(options.get("patches_replace", {}).get("dit") or {})
+
+
+def with_stand_ins(options: Options) -> Options:
+    """A copy for the first-use check, in which hooks inside the block give way to ones whose effect is plain to see.
+
+    The user's own may keep state, fit only the whole picture, or do nothing at this step.
+    """
+    options = dict(options)
+    if ATTENTION_OVERRIDE in options:
+        options[ATTENTION_OVERRIDE] = _negated_attention
+    if UNREAD in hook_names(options):
+        options["patches"] = options["patches"] | {UNREAD: [lambda out, *args, **kwargs: -out]}
+    return options
+
+
+def _negated_attention(attend: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    return -attend(*args, **kwargs)
 
 
 def user_chose_attention(stock_attention: Callable[..., Tensor], options: Options) -> bool:

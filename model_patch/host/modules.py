@@ -12,6 +12,7 @@ from ...kernels.backend import Refusal
 from .types import Layer
 
 UNPATCH = "Remove the node that patches it, or set Qwen Speed Mode to off."
+ANY_PACKAGE = ("",)
 
 
 def child(module: nn.Module, name: str) -> nn.Module | None:
@@ -61,28 +62,11 @@ def is_plain(module: nn.Module, packages: tuple[str, ...] = ("comfy.", "torch.")
     return type(module).__module__.startswith(packages) and is_own_method(module, "forward") and not is_watched(module)
 
 
-class Interference:
-    """Notices hooks and replaced forwards that come or go within a run, such as for one pass or a range of steps."""
-
-    def __init__(self, blocks: Iterable[nn.Module]) -> None:
-        self._modules = list(blocks)
-        for module in self._modules:
-            self._modules += [inner for inner in module._modules.values() if inner is not None]
-        self._seen = self._look()
-
-    def changed(self) -> bool:
-        before, self._seen = self._seen, self._look()
-        return before != self._seen
-
-    def _look(self) -> list[tuple[nn.Module, bool, object]]:
-        return [(module, is_watched(module), module.forward) for module in filter(is_touched, self._modules)]
-
-
 def replaced_in(module: ModuleType, *helpers: str) -> Refusal | None:
     """Refuses a module in which another pack has replaced a function that our kernels stand in for."""
     for name in helpers:
         source = getattr(getattr(module, name, None), "__globals__", {}).get("__name__", "")
-        if hasattr(module, name) and not source.startswith(("comfy.", "comfy_kitchen")):
+        if hasattr(module, name) and not source.startswith(("comfy.", "comfy_kitchen", module.__name__)):
             return Refusal(f"another node pack has replaced ComfyUI's {name}", UNPATCH)
     return None
 
@@ -94,7 +78,10 @@ def structure_refusal(
     source: str,
     swapped: Iterable[str],
 ) -> Refusal | None:
-    """Refuses a block that another pack has changed. `source` names the Python module that should define it."""
+    """Refuses a block that another pack has changed. `source` names the Python module that should define it.
+
+    This looks for code that was added. Whether each part is of the right kind is for `parts_refusal` to say.
+    """
     if type(block).__module__ != source or not is_own_method(block, "forward", forward):
         return Refusal("another node pack has replaced the block's forward", UNPATCH)
     for name, member in vars(type(block)).items():
@@ -108,7 +95,7 @@ def structure_refusal(
             continue
         if module._modules:
             waiting += [(f"{name}.{step}", inner) for step, inner in module._modules.items()]
-        if type(module) is not nn.ModuleList and not is_plain(module, ("comfy.", "torch.", source)):
+        if type(module) is not nn.ModuleList and not is_plain(module, ANY_PACKAGE):
             return Refusal(f"another node pack has replaced or hooked {name} in the block", UNPATCH)
     if others := [name for name in swapped if name and not f"{name}.".startswith(tuple(called))]:
         return Refusal(f"another node pack has replaced {others[0]} in the block", UNPATCH)

@@ -73,6 +73,7 @@ class Buffers:
             "image", slice(start, None), list(zip(spans, self.modulation[:, :, 0].split(batch, 1), strict=True))
         )
         self.outputs = (self.text.x[:, padding:], self.image.x)
+        self.attended = (self.text.attended[:, padding:], self.image.attended)
 
         heads = head_count(network)
         operands = joint[:, :, padding:].unbind()

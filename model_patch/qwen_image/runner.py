@@ -1,6 +1,6 @@
 """Puts our block into ComfyUI's own loop over the 20B model, for the length of one forward."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ...kernels import probes
 from ...kernels.backend import Refusal
-from ..host import hooks, modules, overrides
+from ..host import hooks, modules, overrides, prefetch
+from ..host.interference import Interference
 from ..host.sampling import stop_if_cancelled
 from ..host.types import Executor, Transformer
 from ..host.version import UPDATE, argument_refusal, missing_from
@@ -17,15 +18,16 @@ from ..report.counters import BLOCK
 from ..runtime import check
 from ..runtime.blocks import GRADIENTS
 from ..runtime.context import RunContext
+from ..runtime.guard import guarded
 from . import layers, modulation
 from .block import forward
 from .buffers import Buffers, Call
+from .crop import cropped
 from .layers import DualBlock
 
 Streams = Sequence[Tensor]
 STREAMS = ("encoder_hidden_states", "hidden_states")  # in the order that a block returns them
-REPLACEMENTS = "patches_replace.dit"
-BLOCK_HOOKS = ("double_block", REPLACEMENTS)  # these see a block's inputs and outputs
+BLOCK_HOOKS = ("double_block", hooks.REPLACEMENTS)  # these see a block's inputs and outputs
 HONOURED_HOOKS = (*BLOCK_HOOKS, "post_input")
 INEXACT = "this PyTorch or comfy-kitchen rounds differently from the kernel, and mode exact keeps stock's bits"
 
@@ -46,8 +48,8 @@ class DualStream:
         self._context, self._network = context, context.network
         self._source = modules.source_of(self._network)
         self._blocks: dict[int, DualBlock | Refusal] = {}
-        self._modulation = modulation.Modulation(context)
-        self._interference = modules.Interference(self._network.transformer_blocks)
+        self._modulation: modulation.Modulation | None = None
+        self._interference = Interference(self._network)
         self._refusal = self._source_refusal()
         self._half_fma = self._refusal is None and self._settle_rounding()
         self._loop_is_stock = False
@@ -58,7 +60,7 @@ class DualStream:
         self._refusal = self._source_refusal()
         if self._interference.changed():
             self._blocks.clear()
-            self._modulation = modulation.Modulation(self._context)
+            self._modulation = None
         # Only ComfyUI's own loop is known to leave a block's arguments alone, and to drop its outputs at once.
         watched = any(map(modules.is_watched, blocks))
         self._loop_is_stock = modules.is_own_method(self._network, "_forward") and not watched
@@ -72,7 +74,7 @@ class DualStream:
 
     def _source_refusal(self) -> Refusal | None:
         missing = missing_from(self._source, "apply_rope1", "optimized_attention_masked")
-        return missing or modules.replaced_in(self._source, "apply_rope1")
+        return missing or modules.replaced_in(self._source, "apply_rope1") or prefetch.recorder_refusal()
 
     def _settle_rounding(self) -> bool:
         """Mode exact keeps only the kernels that give stock's bits here. Returns the form of RoPE that does."""
@@ -91,15 +93,20 @@ class DualStream:
         self, number: int, module: nn.Module, stock: Callable[..., Streams], /, *args: Any, **kwargs: Any
     ) -> Streams:
         stop_if_cancelled()
-        if number not in self._blocks:
-            self._blocks[number] = layers.bind(self._context, number, module, stock)
-        block = self._refusal or self._blocks[number]
-        outcome = block if isinstance(block, Refusal) else self._checked(block, stock, args, kwargs)
+        with prefetch.unrecorded():
+            block = self._refusal or self._bound(number, module, stock)
+            outcome = block if isinstance(block, Refusal) else self._checked(block, stock, args, kwargs)
         if not isinstance(outcome, Refusal):
             return outcome
         self._context.report.count(BLOCK, outcome)
         self._stop_sharing(kwargs)  # this may be foreign code, which can keep its inputs or change them
         return stock(*args, **kwargs)
+
+    def _bound(self, number: int, module: nn.Module, stock: object) -> DualBlock | Refusal:
+        if number not in self._blocks:
+            bind = partial(layers.bind, self._context, number, module, stock)
+            self._blocks[number] = guarded(self._context, "binding the block", bind)
+        return self._blocks[number]
 
     def _stop_sharing(self, kwargs: dict[str, Any]) -> None:
         """The streams may be the last block's own buffers, so copies take their place."""
@@ -119,20 +126,27 @@ class DualStream:
         if last and last.premises == premises and _continues(last.call, call := Call(**kwargs)):
             return last._replace(call=call)
         self._stop_sharing(kwargs)
-        call = Call(**kwargs)
+        prepared = guarded(context, "laying out the block", lambda: self._lay_out(block, Call(**kwargs), premises))
+        if not isinstance(prepared, Refusal) and self._is_undisturbed(names):
+            self._last = prepared
+        return prepared
+
+    def _is_undisturbed(self, hook_names: list[str]) -> bool:
+        """Whether all blocks get the same arguments. A replacement may change any."""
+        return self._loop_is_stock and hooks.REPLACEMENTS not in hook_names
+
+    def _lay_out(self, block: DualBlock, call: Call, premises: tuple[object, ...]) -> PreparedCall | Refusal:
+        context, options = self._context, call.transformer_options
         if refusal := _input_refusal(context, call) or hooks.hook_refusal(options, HONOURED_HOOKS):
             return refusal
-
-        buffers = Buffers(context, call, block.layers.pads_text, self._half_fma)
-        undisturbed = self._loop_is_stock and REPLACEMENTS not in names  # a replacement may change any argument
-        filled = undisturbed and self._modulation.usable
+        buffers, names = Buffers(context, call, block.layers.pads_text, self._half_fma), hooks.hook_names(options)
+        self._modulation = self._modulation or modulation.Modulation(context)
+        filled = self._is_undisturbed(names) and self._modulation.usable
         if filled:
             self._modulation.fill(buffers.modulation, call.temb, len(call.hidden_states), options)
         variant = (buffers.mask is None, call.timestep_zero_index is None, buffers.attention.chosen_by_user)
         shares = self._loop_is_stock and not any(name in BLOCK_HOOKS for name in names)
-        prepared = PreparedCall(call, buffers, premises, (*variant, filled, *names), shares, filled)
-        self._last = prepared if undisturbed else None
-        return prepared
+        return PreparedCall(call, buffers, premises, (*variant, filled, *names), shares, filled)
 
     def _checked(
         self, block: DualBlock, stock: Callable[..., Streams], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -142,15 +156,52 @@ class DualStream:
             return prepared
         context, verdicts = self._context, self._context.state.verdicts
         key = (context.policy, block.layout, prepared.check_key)
-        if refusal := verdicts.get(key):
-            self._blocks[block.number] = refusal  # or each of its calls would lay out buffers for nothing
-            return refusal
-        if key in verdicts:
-            return self._run(block, prepared)
-        given = {name: kwargs[name].clone() for name in STREAMS}
-        kwargs.update(given)  # ours may overwrite the originals, which stock still needs if the check fails
-        ours = partial(self._run, block, prepared._replace(call=prepared.call._replace(**given), shares_buffers=False))
-        return check.first_use(context, key, block.linears, lambda: [*given.values()], ours, partial(stock, **kwargs))
+        if key not in verdicts:
+            self._stop_sharing(kwargs)  # the check overwrites the buffers, and stock needs the streams if it fails
+            prepared = prepared._replace(call=Call(**kwargs), shares_buffers=False)
+            outcome = guarded(context, "the first use", partial(self._first_use, block, prepared, key, stock, kwargs))
+        else:
+            outcome = verdicts[key] or self._run(block, prepared)
+        if isinstance(outcome, Refusal):
+            self._blocks[block.number] = outcome  # or each of its calls would lay out buffers for nothing
+        return outcome
+
+    def _first_use(
+        self,
+        block: DualBlock,
+        prepared: PreparedCall,
+        key: Hashable,
+        stock: Callable[..., Streams],
+        passed: Collection[str],
+    ) -> Streams | Refusal:
+        """The whole call goes first: in stock it is the one that loads the weights, which decides how a LoRA rounds."""
+        verdicts = self._context.state.verdicts
+        outputs = guarded(self._context, "the fast block", partial(self._run, block, prepared))
+        trial = partial(self._trial, block, prepared, stock, passed)
+        refusal = check.first_use(self._context, key, block.linears, trial)
+        if isinstance(outputs, Refusal) and key in verdicts:  # stock takes this input, so the failure is ours
+            verdicts[key] = outputs
+        return outputs if isinstance(outputs, Refusal) else refusal or outputs
+
+    def _trial(
+        self, block: DualBlock, whole: PreparedCall, stock: Callable[..., Streams], passed: Collection[str]
+    ) -> check.Trial:
+        """`passed` names the arguments that this ComfyUI's block takes."""
+        call = cropped(whole.call)
+
+        def ours() -> check.Outputs:
+            prepared = self._lay_out(block, call, whole.premises)
+            assert not isinstance(prepared, Refusal), prepared
+            streams = self._run(block, prepared._replace(shares_buffers=False))
+            return check.Outputs(streams, [x.clone() for x in prepared.buffers.attended])
+
+        def theirs() -> check.Outputs:
+            arguments = {name: getattr(call, name) for name in passed}
+            with check.inputs_of([block.layers.text.out.original, block.layers.image.out.original]) as attended:
+                streams = stock(**arguments | {name: arguments[name].clone() for name in STREAMS})
+            return check.Outputs(streams, [x for calls in attended for x in calls])
+
+        return check.Trial(lambda: [getattr(call, name) for name in STREAMS], ours, theirs)
 
     def _run(self, block: DualBlock, prepared: PreparedCall) -> Streams:
         call, buffers = prepared.call, prepared.buffers

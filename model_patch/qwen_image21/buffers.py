@@ -1,21 +1,47 @@
 """Lays out one forward of Qwen-Image 2.1 in the arena, and runs its blocks there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ...kernels.qk_norm_rope import Prefix, Rope
-from ..runtime.attention import Attention
+from ..host.modules import source_of
+from ..host.prefetch import prefetched
+from ..host.types import Options
+from ..runtime.attention import Attention, head_count
 from ..runtime.blocks import run_block
 from ..runtime.context import RunContext
 from .block import Rows, feed_forward, project, rotate
 from .layers import SingleBlock
+from .prefix_cache import Entry
 
 PREFIX_STEP = 256  # rows; the target starts at a multiple of this, so that one set of graphs serves many prompts
 
 Segment = tuple[int, int, Tensor | None]  # start, end, and the causal mask if it is text
-Attend = Callable[[tuple[Tensor, ...]], Attention]
+
+
+class Call(NamedTuple):
+    """The arguments of ComfyUI's forward."""
+
+    x: Tensor
+    timesteps: Tensor
+    context: Tensor
+    ref_latents: Sequence[Tensor] | None
+    image_slots: Sequence[int] | None
+    options: Options
+
+
+def _attention(context: RunContext, options: Options, *qkv_out: Tensor) -> Attention:
+    network = context.network
+    return Attention(context, source_of(network).optimized_attention, head_count(network), options, qkv_out)
+
+
+def _weights(context: RunContext, block: SingleBlock, options: Options) -> AbstractContextManager[None]:
+    """For one pass, which fetches each layer once."""
+    return prefetched([*block.before.sources, *block.after.sources], context.device, options)
 
 
 def _rows(x: Tensor, update: Tensor, joint: Tensor, modulation: Tensor, table: Tensor) -> Rows:
@@ -33,26 +59,27 @@ class PrefixPass:
         modulation: Tensor,
         table: Tensor,
         segments: Sequence[Segment],
-        attend: Attend,
+        options: Options,
     ) -> None:
-        self._context = context
+        self._context, self._options = context, options
         self._joint = joint = x.new_empty(4, *x.shape)  # not in the arena, which would keep it after the first step
-        self._rows = _rows(x.new_empty(x.shape).copy_(x), x.new_empty(x.shape), joint, modulation, table)
+        self.rows = _rows(x.new_empty(x.shape).copy_(x), x.new_empty(x.shape), joint, modulation, table)
         q, k, v, out = joint
         self._segments = [
-            (attend((q[:, start:end], k[:, :end], v[:, :end], out[:, start:end])), mask)
+            (_attention(context, options, q[:, start:end], k[:, :end], v[:, :end], out[:, start:end]), mask)
             for start, end, mask in segments
         ]
 
     def advance(self, block: SingleBlock, last: bool) -> Tensor:
         """The block's keys and values, as [2, B, P, D]. The next block overwrites them."""
         context, layers = self._context, block.layers.for_prefix()
-        project(context, layers, self._rows)
-        rotate(context, layers, self._rows)
-        if not last:  # nothing reads the last block's output
-            for attention, mask in self._segments:
-                attention.as_stock(layers.attn, mask)
-            feed_forward(context, layers, self._rows)
+        with _weights(context, block, self._options):
+            project(context, layers, self.rows)
+            rotate(context, layers, self.rows)
+            if not last:  # nothing reads the last block's output
+                for attention, mask in self._segments:
+                    attention.as_stock(layers.attn, mask)
+                feed_forward(context, layers, self.rows)
         return self._joint[1:3]
 
 
@@ -60,27 +87,50 @@ class TargetPass:
     """The joint sequence is [padding, prefix, target]. The target's K and V are written where attention reads them."""
 
     def __init__(
-        self, context: RunContext, x: Tensor, modulation: Tensor, table: Tensor, prefix_rows: int, attend: Attend
+        self, context: RunContext, x: Tensor, modulation: Tensor, table: Tensor, prefix_rows: int, options: Options
     ) -> None:
         batch, rows, width = x.shape
         padding = -prefix_rows % PREFIX_STEP
         start = padding + prefix_rows
         joint = context.arena.take("joint", (4, batch, start + rows, width), x.dtype)
-        self._context, self._shapes = context, (batch, start, rows, len(modulation))
-        self.x = context.arena.take("image", x.shape, x.dtype).copy_(x)
-        update = context.arena.take("image update", x.shape, x.dtype)
-        modulation = context.arena.take("modulation", modulation.shape, x.dtype).copy_(modulation)
-        self._rows = _rows(self.x, update, joint[:, :, start:], modulation, table)
+        self._context, self._options, self._shapes = context, options, (batch, start, rows, len(modulation))
+        own, update = (context.arena.take(name, x.shape, x.dtype) for name in ("image", "image update"))
+        self._modulation = context.arena.take("modulation", modulation.shape, x.dtype)
+        self.rows = _rows(own, update, joint[:, :, start:], self._modulation, table)
         self._front = joint[1:3, :, padding:start].unbind()
-        self._attention = attend((self._rows.qkv[0], *joint[1:3, :, padding:], self._rows.attended))
+        self._attention = _attention(context, options, self.rows.qkv[0], *joint[1:3, :, padding:], self.rows.attended)
+        self.load(x, modulation)
+
+    def load(self, x: Tensor, modulation: Tensor) -> None:
+        self.rows.x.copy_(x)
+        self._modulation.copy_(modulation)
 
     def advance(self, block: SingleBlock, keys_values: Tensor, last: bool) -> None:
-        arguments = (self._context, block.layers, self._rows)
+        context, arguments = self._context, (self._context, block.layers, self.rows)
 
         def attend() -> None:
             rotate(*arguments, Prefix(*keys_values.unbind(), *self._front))
             self._attention(block.layers.attn, last)
 
-        run_block(
-            self._context, block, self._shapes, partial(project, *arguments), attend, partial(feed_forward, *arguments)
-        )
+        before, after = partial(project, *arguments), partial(feed_forward, *arguments)
+        with _weights(context, block, self._options):
+            run_block(context, block, self._shapes, before, attend, after)
+
+
+class Whole(NamedTuple):
+    """The sequence as ComfyUI builds it."""
+
+    x: Tensor
+    table: Tensor
+    segments: list[Segment]
+
+
+class Forward(NamedTuple):
+    """One forward, ready for its blocks. `whole` and `prefix` are None when the cache has the prefix."""
+
+    temb: Tensor
+    modulation: Tensor  # [B + 1, 4, D] scales and gates; the last row is timestep zero, for the prefix
+    whole: Whole | None
+    prefix: PrefixPass | None
+    target: TargetPass
+    entry: Entry | None

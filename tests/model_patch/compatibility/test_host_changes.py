@@ -1,7 +1,6 @@
 """A ComfyUI other than the one we know: stock runs, and the status, the log and `strict` say why."""
 
 import logging
-import types
 import uuid
 
 import comfy.ldm.qwen_image.model as source
@@ -9,6 +8,7 @@ import comfy.lora
 import pytest
 import torch
 from comparing import MODES, assert_stock_ran, leave_to_stock, narrow
+from host_changes import as_comfyuis_own
 from sampling import assert_fast_path, moded, sample, text
 
 Block = source.QwenImageTransformerBlock
@@ -17,12 +17,6 @@ Block = source.QwenImageTransformerBlock
 @pytest.fixture(scope="module")
 def plain():
     return sample(narrow())
-
-
-def as_comfyuis_own(function, namespace=None):
-    """The function as if ComfyUI's source held it, and not another pack's."""
-    namespace = namespace or vars(source)
-    return types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
 
 
 def test_an_unknown_argument(monkeypatch, plain):

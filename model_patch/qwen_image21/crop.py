@@ -1,0 +1,36 @@
+"""Cuts a forward of Qwen-Image 2.1 down to the size of the first-use check."""
+
+from functools import partial
+
+from torch import Tensor, nn
+
+from ..host import hooks
+from ..runtime.check import spread
+from .buffers import Call
+from .replacements import Arguments, call_block
+
+TEXT_ROWS = 32
+TARGET_SIDE = 8
+REFERENCE_SIDE = 4
+
+
+def cropped(call: Call, first_block: nn.Module) -> Call:
+    tokens = call.context.shape[1]
+    text = call.context.index_select(1, spread(tokens, TEXT_ROWS, call.context.device))
+    references = call.ref_latents and [_corner(latent, REFERENCE_SIDE) for latent in call.ref_latents]
+    slots = call.image_slots and [slot * text.shape[1] // max(tokens, 1) for slot in call.image_slots]
+    options = hooks.with_stand_ins(call.options)
+    if hooks.block_replacements(options):
+        options["patches_replace"] = {"dit": {("single_block", 0): partial(_like_a_controlnet, first_block)}}
+    return Call(_corner(call.x, TARGET_SIDE), call.timesteps, text, references, slots, options)
+
+
+def _corner(latent: Tensor, side: int) -> Tensor:
+    return latent[..., :side, :side].contiguous()
+
+
+def _like_a_controlnet(block: nn.Module, arguments: Arguments, extra: Arguments) -> dict[str, Tensor]:
+    """Stands in for the user's replacements. It runs a second block on its arguments, which tests them all."""
+    given = arguments["img"].clone()
+    out = extra["original_block"](arguments)["img"]
+    return {"img": out + call_block(block, arguments | {"img": given.clone()}) - given}

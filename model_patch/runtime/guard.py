@@ -1,0 +1,25 @@
+"""Turns a failure of ours into a fallback. If the input is at fault, stock then raises its own error."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from ...kernels.backend import Refusal, is_out_of_memory
+from ..host.sampling import is_cancel
+from ..host.version import UPDATE
+from .context import RunContext
+
+Result = TypeVar("Result")
+
+
+def guarded(context: RunContext, what: str, work: Callable[[], Result]) -> Result | Refusal:
+    """What `work` counts is passed on only if it succeeds, and only then, so the error of `strict` is never caught."""
+    try:
+        with context.report.withheld() as tally:
+            result = work()
+    except Exception as error:
+        if is_out_of_memory(error) or is_cancel(error):
+            raise
+        return Refusal(f"{what} failed ({error!r})", UPDATE)
+    if not isinstance(result, Refusal):
+        context.report.add(tally)
+    return result
