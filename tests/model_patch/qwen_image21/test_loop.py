@@ -8,9 +8,9 @@ import nodes
 import pytest
 import torch
 from comparing import DTYPE, assert_differs, assert_stock_ran, narrow
-from kernel_cases import ON_GPU, error
+from kernel_cases import error
 from offloading import DYNAMIC, room_for
-from sampling import HALF, assert_fast_path, moded, states
+from sampling import HALF, NATIVE, assert_fast_path, moded, states
 from sampling import sample as sample20
 
 from qwen_fast.model_patch.graphs.arena import Arena
@@ -20,7 +20,7 @@ from qwen_fast.tools.seeded.qwen_image21.lora import with_seeded_lora21
 from qwen_fast.tools.seeded.qwen_image21.seeded import seeded_conditioning21, seeded_latent21, seeded_model21
 
 BLOCKS, STEPS = 3, 3
-CLOSE = 0.03 if ON_GPU else 1e-5
+CLOSE = 0.03 if NATIVE else 1e-5
 needs_dynamic_vram = pytest.mark.skipif(not DYNAMIC, reason="only dynamic VRAM prefetches")
 
 
@@ -90,7 +90,7 @@ def test_a_replacement_that_changes_the_positions_gets_stock_s_block():
     stock = model()
     patched = replaced(stock, lambda args, extra: extra["original_block"](args | {"pe": 2 * args["pe"]}))
     expected, ours = sample(patched), moded(patched)
-    assert_differs(expected, sample(stock))
+    assert error(sample(stock), expected) > 1e-3
     assert error(sample(ours), expected) < CLOSE
     assert last_status(ours)["blocks"] == {"pack": STEPS * (BLOCKS - 1), "stock": STEPS}
 
