@@ -8,6 +8,7 @@
 | layer   | `weight_function`                      | the first-use check        | `multiplied_in_16_bits`    |
 | layer   | `weight_function`                      | a run                      | `with_weight_functions`    |
 | layer   | `weight_function`                      | one fetch                  | `without_weight_functions` |
+| layer   | `_forward_pre_hooks`                   | the first-use check        | `inputs_shown`             |
 | layer   | `_v`                                   | a run                      | `off_card`                 |
 | guider  | `model_patcher`                        | a run                      | `sampling_with`            |
 | patcher | all but its patches, on our own clone  | a run                      | `sampling_with`            |
@@ -170,3 +171,8 @@ def no_layers_to_load(patcher: Patcher) -> Iterator[None]:
         logging.root.addFilter(is_news)
         stack.callback(logging.root.removeFilter, is_news)
         yield
+
+
+def inputs_shown(layers: Iterable[Layer], watch: Callable[[Layer, tuple[Any, ...]], None]) -> Override:
+    """`watch` sees each call's arguments before any other hook has changed them."""
+    return _overriding("_forward_pre_hooks", [(layer, {-1: watch, **layer._forward_pre_hooks}) for layer in layers])
