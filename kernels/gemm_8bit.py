@@ -10,10 +10,9 @@ from . import epilogue
 from .backend import Card, Refusal, card, descriptor, jit, launch, tl
 from .epilogue import finish, gelu_tanh
 from .formats import Quantized, Weight, as_bits
-from .low_rank import STEP
 from .operation import Operation, ceil_div, half_refusal, rows_refusal
 
-UNROLLED_RANKS = (16, 32, 64, 128)  # each is a kernel to compile, so only the usual ones
+RANKS = 64  # of a LoRA, in one product
 
 
 class Tile(NamedTuple):
@@ -22,12 +21,18 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    tma: bool  # one program stays on each processor, fed by Hopper's tensor memory accelerator
+    tma: bool  # programs stay on their processors, fed by Hopper's tensor memory accelerator
+    at_once: int = 1  # such programs on each processor
 
 
-def tile_for(gpu: Card) -> Tile:
+LORA_TILE = Tile(128, 256, 128, 8, 3, True, 1)
+
+
+def tile_for(gpu: Card, lora: bool = False) -> Tile:
     """A table, not a timing: the same card always adds up in the same order. Consumer cards share 99 KiB."""
-    return Tile(128, 256, 128, 8, 3, True) if gpu.hopper else Tile(128, 128, 64, 4, 4, False)
+    if not gpu.hopper:
+        return Tile(128, 128, 64, 4, 4, False)
+    return LORA_TILE if lora else Tile(128, 256, 128, 8, 3, True)
 
 
 def reference(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:
@@ -46,27 +51,16 @@ def refusal(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> Re
     return None
 
 
-@jit()
-def _add_lora(
-    result: tl.tensor, projected: tl.tensor, up: tl.tensor, rank: tl.tensor, start: tl.tensor,
-    row: tl.tensor, column: tl.tensor, rows: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    term = start + tl.arange(0, STEP)
-    left = tl.load(projected + row * rank + term[None, :], row < rows, 0.0)
-    return tl.dot(left, tl.load(up + column * rank + term[:, None]), result)
-
-
 @jit("x_scale", "rows")
 def _gemm_8bit(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, x_scale: tl.tensor, weight_scale: tl.tensor, bias: tl.tensor,
     projected: tl.tensor, up: tl.tensor, rank: tl.tensor,
     x_row: tl.tensor, out_row: tl.tensor, rows: tl.tensor, width: tl.tensor, depth: tl.tensor,
-    ROW_SCALES: tl.constexpr, GELU: tl.constexpr, INTEGER: tl.constexpr, TMA: tl.constexpr, UNROLLED: tl.constexpr,
-    KNOWN_DEPTH: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ROW_SCALES: tl.constexpr, GELU: tl.constexpr, INTEGER: tl.constexpr, TMA: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
     down, across = tl.cdiv(rows, ROWS), width // COLUMNS
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=TMA):
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=OVERLAP):
         # Tiles go down bands of eight, so that those in flight share their operands in the L2 cache.
         band = tile // (8 * across) * 8
         height = tl.minimum(down - band, 8)
@@ -75,7 +69,7 @@ def _gemm_8bit(
         row = top + tl.arange(0, ROWS)[:, None]
         column = left + tl.arange(0, COLUMNS)[None, :]
         total = tl.zeros((ROWS, COLUMNS), tl.int32 if INTEGER else tl.float32)
-        for step in range((KNOWN_DEPTH if KNOWN_DEPTH else depth) // DEPTH):
+        for step in range(depth // DEPTH):
             if TMA:
                 tokens, matrix = x.load([top, step * DEPTH]), weight.load([left, step * DEPTH]).T
             else:
@@ -84,12 +78,11 @@ def _gemm_8bit(
                 matrix = tl.load(weight + column * depth + along[:, None])
             total = tl.dot(tokens, matrix, total, out_dtype=total.dtype)
         result = finish(total, tl.load(x_scale + row, row < rows), weight_scale, bias, column, ROW_SCALES)
-        if UNROLLED:
-            for start in tl.static_range(0, UNROLLED, STEP):
-                result = _add_lora(result, projected, up, rank, start, row, column, rows)
-        elif up is not None:
-            for start in tl.range(0, rank, STEP, num_stages=1):
-                result = _add_lora(result, projected, up, rank, start, row, column, rows)
+        if up is not None:
+            for start in tl.range(0, rank, RANKS, num_stages=1):
+                term = start + tl.arange(0, RANKS)
+                first = tl.load(projected + row * rank + term[None, :], (row < rows) & (term[None, :] < rank), 0.0)
+                result = tl.dot(first, tl.load(up + column * rank + term[:, None], term[:, None] < rank, 0.0), result)
         if GELU:
             result = gelu_tanh(result, True)
         if TMA:
@@ -100,13 +93,12 @@ def _gemm_8bit(
 
 def native(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:
     gpu = card(out.device)
-    tile = tile_for(gpu)
+    tile = tile_for(gpu, weight.lora is not None)
     rows, (width, depth) = out.shape[1], weight.data.shape
     tiles = ceil_div(rows, tile.rows) * (width // tile.columns)
     up, projected, rank = (weight.lora.up, weight.lora.projected, weight.lora.rank) if weight.lora else (None, None, 0)
-    # Triton overlaps a tile's end with the next one's start only if no second loop lies between them.
-    # Unless it knows the depth, it also builds a branch for none, whose buffers do not fit in shared memory.
-    unrolled = rank if tile.tma and rank in UNROLLED_RANKS else 0
+    # Triton can overlap a tile's end with the next one's start, but a second product there slows the whole loop.
+    overlap = tile.tma and weight.lora is None
     for item, (tokens, scales, result) in enumerate(zip(x.data, x.scale, out, strict=True)):
         operands = (tokens, weight.data, result)
         if tile.tma:
@@ -116,11 +108,11 @@ def native(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> Non
                 descriptor(result, tile.rows, tile.columns),
             )
         launch(
-            _gemm_8bit, (min(tiles, gpu.processors) if tile.tma else tiles,), *operands,
+            _gemm_8bit, (min(tiles, gpu.processors * tile.at_once) if tile.tma else tiles,), *operands,
             scales, weight.scale, as_bits(weight.bias), None if projected is None else projected[item], up, rank,
             tokens.stride(0), result.stride(0), rows, width, depth,
             epilogue.has_row_scales(weight), gelu, not tokens.dtype.is_floating_point, tile.tma,
-            unrolled, depth if unrolled else 0, *tile[:3],
+            overlap, *tile[:3], RANKS,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 

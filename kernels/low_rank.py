@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .backend import Refusal, jit, launch, tl
-from .formats import RANK_STEP, LowRank, Quantized
+from .formats import FP8_TYPES, RANK_STEP, LowRank, Quantized, as_bits, decode_as
 from .operation import Operation, ceil_div, half_refusal, rows_refusal
 
 ROWS, RANKS, DEPTH = 64, 64, 128
@@ -39,18 +39,19 @@ def _project_down(
     x: tl.tensor, x_batch: tl.tensor, x_row: tl.tensor, x_scale: tl.tensor, x_scale_batch: tl.tensor,
     down: tl.tensor, scale: tl.tensor, out: tl.tensor,
     rows: tl.tensor, rank: tl.tensor, depth: tl.tensor, span: tl.tensor,
-    ROWS: tl.constexpr, RANKS: tl.constexpr, DEPTH: tl.constexpr,
+    FP8: tl.constexpr, ROWS: tl.constexpr, RANKS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     parts, batch = depth // span, tl.program_id(2).to(tl.int64)
     part = tl.program_id(1) % parts
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     term = tl.program_id(1) // parts * RANKS + tl.arange(0, RANKS)[None, :]
-    x += batch * x_batch + row * x_row + part * span + tl.arange(0, DEPTH)[None, :]
-    down += term * depth + part * span + tl.arange(0, DEPTH)[:, None]
+    # Beyond the edges the last row and term are read again, which is faster than masking, and then not stored.
+    x += batch * x_batch + tl.minimum(row, rows - 1) * x_row + part * span + tl.arange(0, DEPTH)[None, :]
+    down += tl.minimum(term, rank - 1) * depth + part * span + tl.arange(0, DEPTH)[:, None]
     total = tl.zeros((ROWS, RANKS), tl.float32)
     for start in range(0, span, DEPTH):
-        factor = tl.load(down + start, term < rank, 0.0)
-        total = tl.dot(tl.load(x + start, row < rows, 0.0).to(factor.dtype), factor, total)
+        tokens, factor = tl.load(x + start), tl.load(down + start)
+        total = tl.dot(decode_as(tokens, factor.dtype) if FP8 else tokens.to(factor.dtype), factor, total)
     total *= tl.load(scale + term, term < rank)
     if x_scale is not None:
         total *= tl.load(x_scale + batch * x_scale_batch + row, row < rows)
@@ -63,8 +64,9 @@ def native(x: Tensor | Quantized, lora: LowRank, out: Tensor) -> None:
     (batch, rows, depth), parts = data.shape, out.shape[-1] // lora.rank
     launch(
         _project_down, (ceil_div(rows, ROWS), parts * ceil_div(lora.rank, RANKS), batch),
-        data, *data.stride()[:2], x_scale, 0 if x_scale is None else x_scale.stride(0), lora.down, lora.scale, out,
-        rows, lora.rank, depth, depth // parts, ROWS, RANKS, DEPTH, num_stages=4 if data.itemsize == 1 else 3,
+        as_bits(data), *data.stride()[:2], x_scale, 0 if x_scale is None else x_scale.stride(0),
+        lora.down, lora.scale, out, rows, lora.rank, depth, depth // parts,
+        data.dtype in FP8_TYPES, ROWS, RANKS, DEPTH, num_stages=4 if data.itemsize == 1 else 3,
     )  # fmt: skip
 
 

@@ -35,7 +35,7 @@ class Buffer:
         if self._bytes is not None and size <= self.ready:
             self.intact = self.ready
             return self._bytes
-        held = self.pages.pin(size) if self.pages and size <= self.pages.capacity else None
+        held = self.pages.hold(size) if self.pages and size <= self.pages.capacity else None
         if held is None:
             held = self._move(size)
         self._bytes, self.ready, self.intact = held, len(held), self.pages.intact if self.pages else 0
@@ -43,7 +43,7 @@ class Buffer:
 
     def let_go(self, worth_keeping: bool = False) -> None:
         if self.pages:
-            self.pages.unpin(worth_keeping)
+            self.pages.let_go(worth_keeping)
             self._bytes, self.ready = None, 0
 
     def clear(self) -> None:
@@ -51,13 +51,13 @@ class Buffer:
         self.pages, self._bytes, self.ready, self.intact = None, None, 0, 0
 
     def _move(self, size: int) -> Tensor:
-        """Views of the old pages may still be in use, so those stay pinned until the last view is gone."""
+        """Views of the old pages may still be in use, so those stay held until the last view is gone."""
         if self.pages or self._bytes is not None:
             self._on_move()
         self.pages, self._bytes, self.ready = None, None, 0
         if size >= SMALLEST_PAGED and pages.available(self._device):
             paged = Pages(self._device, size)
-            if (held := paged.pin(size)) is not None:
+            if (held := paged.hold(size)) is not None:
                 self.pages = paged
                 return held
         with torch.inference_mode(False):  # the model's usual picture sizes differ by a seventh

@@ -14,6 +14,8 @@ from . import overrides
 from .layers import is_quantized
 from .types import Patcher
 
+WATCHED_MODULES = 100
+
 _staged: WeakKeyDictionary[Patcher, tuple[object, ...]] = WeakKeyDictionary()
 _idle: dict[type, bool] = {}  # by the patcher's class: whether a repeated pass was seen to change nothing
 
@@ -45,7 +47,9 @@ def _outline(value: Any) -> object:
 
 
 def _look(patcher: Patcher) -> list[object]:
-    modules = patcher.model.modules()
+    """The blocks are all alike, so those at both ends stand for the rest."""
+    modules = list(patcher.model.modules())
+    modules = modules[:WATCHED_MODULES] + modules[-WATCHED_MODULES:]
     tables = (table for module in modules for table in (vars(module), module._parameters, module._buffers))
     return [{name: _outline(value) for name, value in table.items()} for table in tables]
 

@@ -7,14 +7,18 @@ from torch import Tensor
 
 from ...kernels.formats import Quantized
 from ...kernels.norm_modulate import norm_modulate
+from ...kernels.operation import ceil_div
 from ...kernels.qk_norm_rope import qk_norm_rope
 from ...kernels.residual_gate import Gated, residual_gate
 from ..host.modules import layer_at
+from ..linear.apply import why_called
 from ..runtime.blocks import run_block
 from ..runtime.context import RunContext
 from .buffers import Buffers, Stream
 from .layers import DualBlock, StreamLayers
 
+MOST_MLP_ROWS = 12288  # taken whole: enough for an edit with two references
+PIECE_ROWS = 8192
 Step = Callable[[RunContext, int, StreamLayers, Stream], None]
 
 
@@ -64,11 +68,26 @@ def _feed_forward(context: RunContext, number: int, layers: StreamLayers, stream
     for rows, (_, _, gate, shift, scale, _) in parts:
         attention = Gated(update[:, rows], gate, split or stream.is_text)
         ops.run(norm_modulate, x[:, rows], scale, shift, layers.mlp_eps, _rows(normed, rows), attention)
-    hidden = context.arena.take("hidden", (*x.shape[:2], layers.mlp_in.layer.out_features), x.dtype)
-    linears.apply(layers.mlp_in, normed, hidden, gelu=True)
-    linears.apply(layers.mlp_out, hidden, update)
+    for given, out in _in_pieces(context, layers, normed, update):
+        hidden = context.arena.take("hidden", (*out.shape[:2], layers.mlp_in.layer.out_features), x.dtype)
+        linears.apply(layers.mlp_in, given, hidden, gelu=True)
+        linears.apply(layers.mlp_out, hidden, out)
     for rows, (*_, gate) in parts:
         ops.run(residual_gate, x[:, rows], Gated(update[:, rows], gate, split), x[:, rows])
+
+
+def _in_pieces(
+    context: RunContext, layers: StreamLayers, x: Tensor | Quantized, out: Tensor
+) -> list[tuple[Tensor | Quantized, Tensor]]:
+    """The MLP is four times as wide as the stream, so a large job goes through it in pieces. Stock's takes it whole."""
+    batch, rows, _ = out.shape
+    if batch * rows <= MOST_MLP_ROWS or context.policy.stock_arithmetic or why_called(layers.after_attention):
+        return [(x, out)]
+    step = ceil_div(rows, ceil_div(rows, PIECE_ROWS))
+    spans = [(slice(item, item + 1), slice(top, top + step)) for item in range(batch) for top in range(0, rows, step)]
+    if isinstance(x, Quantized):
+        return [(Quantized(x.data[span], x.scale[span], x.format), out[span]) for span in spans]
+    return [(x[span], out[span]) for span in spans]
 
 
 def _rows(x: Tensor | Quantized, span: slice) -> Tensor | Quantized:

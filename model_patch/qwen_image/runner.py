@@ -205,6 +205,8 @@ class DualStream:
 
     def _run(self, block: DualBlock, prepared: PreparedCall) -> Streams:
         call, buffers = prepared.call, prepared.buffers
+        if not prepared.shares_buffers:  # a hook may have run since the last block
+            self._context.state.graphs.verify()
         buffers.load(call)
         if prepared.modulation_is_filled:
             self._context.report.count("modulation")

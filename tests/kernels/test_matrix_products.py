@@ -71,7 +71,7 @@ def test_text_qkv_refuses_layers_of_different_formats():
 def test_gemm_8bit_matches_the_exact_product(monkeypatch, tiles, format, gelu):
     if tiles == "a consumer card's":
         tile = gemm_module.tile_for(Card((8, 9), 128))
-        monkeypatch.setattr(gemm_module, "tile_for", lambda gpu: tile)
+        monkeypatch.setattr(gemm_module, "tile_for", lambda *_: tile)
     dtype, rows = HALVES[-1], 1157 if ON_GPU else 131
     x = quantized(noise(2, rows, WIDTH), format)
     weight, joint = quantized_weight(*dense(dtype)[:2], format), poisoned(2, rows + 7, WIDTH, dtype=dtype)
@@ -116,7 +116,7 @@ def projected(x, weight, lora, parts):
 def test_gemm_8bit_adds_a_lora_before_gelu(monkeypatch, tiles, format, rank):
     if tiles == "a consumer card's":
         tile = gemm_module.tile_for(Card((8, 9), 128))
-        monkeypatch.setattr(gemm_module, "tile_for", lambda gpu: tile)
+        monkeypatch.setattr(gemm_module, "tile_for", lambda *_: tile)
     dtype, rows = HALVES[-1], 1157 if ON_GPU else 131
     x, out = quantized(noise(2, rows, WIDTH), format), poisoned(2, rows, WIDTH, dtype=dtype)
     weight, merged = projected(x, quantized_weight(*dense(dtype)[:2], format), lora_of(rank, dtype), 1)

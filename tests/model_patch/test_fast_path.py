@@ -8,6 +8,8 @@ from kernel_cases import error
 from sampling import BRIEF, HALF, HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.kernels import backend
+from qwen_fast.model_patch.qwen_image import block
+from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import seeded_lora
 from qwen_fast.tools.seeded.qwen_image21.seeded import seeded_conditioning21, seeded_latent21, seeded_model21
@@ -78,3 +80,16 @@ def test_qwen_image_21(mode):
     ours = moded(stock, mode)
     assert measured(sample21(ours), truth) <= bound
     assert_native(ours, "swiglu", "prefix_cache", *["gemm_8bit"] * (mode == "8bit"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["fast", "8bit"])
+def test_a_large_job_goes_through_the_mlp_in_pieces(monkeypatch, mode):
+    job = {"size": (512, 400), "batch": 2, "cfg": 1.0}
+    whole, ours = moded(model(3, format="fp8"), mode), moded(model(3, format="fp8"), mode)
+    expected = sample(whole, **job)
+    monkeypatch.setattr(block, "MOST_MLP_ROWS", 1000)
+    monkeypatch.setattr(block, "PIECE_ROWS", 300)
+    assert error(sample(ours, **job), expected) < 0.01
+    assert_native(ours)
+    assert find_state(ours.model.diffusion_model).arena.size < find_state(whole.model.diffusion_model).arena.size

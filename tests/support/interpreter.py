@@ -32,6 +32,7 @@ def adapt():
     _round_as_a_card_does()
     _multiply_with_blas()
     _reduce_whole_slices()
+    _patch_the_language_once_a_launch()
 
 
 def _round_as_a_card_does():
@@ -50,6 +51,24 @@ def _round_as_a_card_does():
         return convert(values, source, target, rounding)
 
     interpreter._convert_float = converted
+
+
+def _patch_the_language_once_a_launch():
+    """The interpreter does that again at every call of a helper, which takes a third of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        scopes.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 def _multiply_with_blas():

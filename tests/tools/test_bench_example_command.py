@@ -11,7 +11,9 @@ import torch
 from PIL import Image
 
 from qwen_fast.tools import cli
+from qwen_fast.tools.bench.card import Card
 from qwen_fast.tools.bench_example import table
+from qwen_fast.tools.bench_example.session import Session
 from qwen_fast.tools.seeded.text_encoder import encoder_layout
 from qwen_fast.tools.server import examples
 
@@ -31,8 +33,11 @@ def test_the_example_is_timed_beside_stock(tmp_path, capsys):
 def test_the_table_has_each_contender_s_stages(server, example_files):
     example = examples.with_inputs(examples.load(examples.LIGHTNING), "EmptySD3LatentImage", width=16, height=16)
     example = examples.with_inputs(example, "QwenFastSampler", steps=1)
-    options = argparse.Namespace(also=[], cases=["lora", "working"], vram=[], prompts=1, no_encoder=True)
-    rows = table.measure(server, example, options, link=None)
+    options = argparse.Namespace(also=[], cases=["lora"], vram=[], prompts=1, no_encoder=True)
+    rows = {}
+    for contender, _ in table.jobs(options):
+        for name, figure in table.rows(Session(server, example, contender, encoder=False), Card(), options):
+            rows.setdefault(name, {})[contender] = figure
     for contender in ("fast", "stock"):
         assert rows["whole card: sampler, s"][contender] > 0
     assert set(rows["no LoRA: sampler, s"]) == {"fast"}

@@ -17,8 +17,10 @@ STRENGTHS = [1 - step / 20 for step in range(1, 11)]
 
 
 def capped(session: Session, card: "Card", caps: Sequence[int], prompts: int) -> Rows:
-    for gib in caps:
-        session.empty_card()
+    if not caps:
+        return
+    session.empty_card("evict")
+    for gib in sorted(caps):  # a cap can be widened while the server holds weights
         card.cap(gib + 0.5)  # and the server's own context
         yield from _stages(f"{gib} GiB free", session.warm(prompts))
     card.cap(None)
@@ -58,7 +60,7 @@ def laps(session: Session) -> Rows:
 def working(session: Session, card: "Card") -> Rows:
     """What sampling a large picture takes beyond a tiny one, for which the same weights are loaded."""
     side = examples.inputs_of(session.example, "EmptySD3LatentImage")["width"] * 2048 // 1328 // 16 * 16
-    session.empty_card()
+    session.empty_card("unload")
     session.prompt(_sized(session, 64, 64), decode=False)
     session.vram_in_use()  # which empties the allocator's cache
     with card.watch() as idle:

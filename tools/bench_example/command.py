@@ -6,6 +6,8 @@ import shutil
 import statistics
 import tempfile
 import time
+from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 
 from ..arguments import picture_side, positive, several_of, several_positive
@@ -51,19 +53,18 @@ def run(options: argparse.Namespace) -> int:
     log = options.output.absolute() / "example-server.log" if options.output else None
     with (
         tempfile.TemporaryDirectory(prefix="qwen-fast-example-", dir=_scratch(options)) as folder,
-        Server(log=log) as server,
+        ExitStack() as running,
     ):
-        files = _write_files(Path(folder), example, options)
-
-        def link(to: Server) -> None:
-            for kind, file in files:
-                to.add_model(kind, file)
-
-        link(server)
+        tabled = options.vram or options.cases
+        count = len(table.jobs(options)) if tabled else 1
+        servers = [running.enter_context(Server(log=None if index else log)) for index in range(count)]
+        for (kind, file), server in product(_write_files(Path(folder), example, options), servers):
+            server.add_model(kind, file)
+        server = servers[0]
         report["host"] = server.client.get("/qwen_fast/status")
         print(f"{report['host']['text']}\n\nReady after {time.perf_counter() - started:.0f} s.", flush=True)
-        if options.vram or options.cases:
-            report["table"] = table.measure(server, example, options, link)
+        if tabled:
+            report["table"] = table.measure(example, options, servers)
             _save(report, options)
             print(f"\n{table.as_text(report['table'])}", flush=True)
         else:
@@ -72,8 +73,8 @@ def run(options: argparse.Namespace) -> int:
                 report["runs"][name] = _time(server, name, example, options)
                 _save(report, options)
             print(f"\n{_summary(report)}", flush=True)
-        if options.compare:
-            _compare(server, latent, options)
+            if options.compare:
+                _compare(server, latent, options)
     return int(any("error" in timed for timed in report["runs"].values()))
 
 

@@ -1,8 +1,7 @@
 """Runs the chosen cases for each contender, and sets their figures side by side."""
 
 import argparse
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..server import Server, examples
@@ -13,61 +12,46 @@ from .session import STOCK, Session
 if TYPE_CHECKING:
     from ..bench.card import Card
 
-CASES = ("lora", "laps", "working", "restart", "strengths", "bf16")
+CASES = ("lora", "laps", "working", "strengths", "bf16")
 BF16_FILE = "qwen_image_bf16.safetensors"
 Table = dict[str, dict[str, float]]  # by row, then by contender
 
 
-def measure(server: Server, example: Json, options: argparse.Namespace, link: Callable[[Server], None]) -> Table:
-    """Our modes go first, so that kernels are cached by the time that a fresh server needs them."""
+def measure(example: Json, options: argparse.Namespace, servers: Sequence[Server]) -> Table:
+    """Each of `jobs` gets a server that has run nothing, which is stopped afterwards."""
     from ..bench.card import Card
 
     table: Table = {}
-    contenders = ["fast", *options.also, STOCK]
-
-    def record(session: Session, rows: cases.Rows) -> None:
-        for name, figure in rows:
-            table.setdefault(name, {})[session.contender] = figure
-            print(f"{session.contender}, {name}: {figure}", flush=True)
-
-    with ExitStack() as stack:
-        fresh = [(name, job, stack.enter_context(Server())) for name, job in _fresh(example, contenders, options)]
-        for *_, other in fresh:
-            link(other)
-            other.client.get("/queue")  # waits for it, as a server that is starting would disturb the timing
-        server.client.free()
-        card = Card()
-        for contender in contenders:
-            session = Session(server, example, contender, not options.no_encoder)
-            for rows in _in_a_warm_server(session, card, options):
-                record(session, rows)
-        server.client.free()
-        for contender, job, other in fresh:
-            session = Session(other, job, contender, not options.no_encoder)
-            record(session, cases.restart(session, "" if job is example else " on a bf16 file"))
-            if job is example and "strengths" in options.cases:
-                record(session, cases.strengths(session))
-            other.process.kill()
+    for server in servers:
+        server.client.get("/queue")  # waits for it, as a server that is starting would disturb the timing
+    for (contender, on_bf16), server in zip(jobs(options), servers, strict=True):
+        job = examples.with_inputs(example, "QwenFastLoader", unet_name=BF16_FILE) if on_bf16 else example
+        session = Session(server, job, contender, not options.no_encoder)
+        for name, figure in cases.restart(session, " on a bf16 file") if on_bf16 else rows(session, Card(), options):
+            table.setdefault(name, {})[contender] = figure
+            print(f"{contender}, {name}: {figure}", flush=True)
+        server.process.kill()
+        server.process.wait()
     return table
 
 
-def _in_a_warm_server(session: Session, card: "Card", options: argparse.Namespace) -> Iterator[cases.Rows]:
+def jobs(options: argparse.Namespace) -> list[tuple[str, bool]]:
+    """The contenders, and whether they take the bf16 file."""
+    on_bf16 = [("8bit", True), (STOCK, True)] if "bf16" in options.cases else []
+    return [*((contender, False) for contender in ("fast", *options.also, STOCK)), *on_bf16]
+
+
+def rows(session: Session, card: "Card", options: argparse.Namespace) -> cases.Rows:
+    yield from cases.restart(session, "")
     if "lora" in options.cases:
-        yield cases.lora(session, options.prompts)
+        yield from cases.lora(session, options.prompts)
+    if "strengths" in options.cases:
+        yield from cases.strengths(session)
     if "laps" in options.cases:
-        yield cases.laps(session)
+        yield from cases.laps(session)
     if "working" in options.cases:
-        yield cases.working(session, card)
-    yield cases.capped(session, card, options.vram, options.prompts)
-
-
-def _fresh(example: Json, contenders: Sequence[str], options: argparse.Namespace) -> Iterator[tuple[str, Json]]:
-    """The contenders and workflows that need a server of their own."""
-    if {"restart", "strengths"} & set(options.cases):
-        yield from ((contender, example) for contender in contenders)
-    if "bf16" in options.cases:
-        on_bf16 = examples.with_inputs(example, "QwenFastLoader", unet_name=BF16_FILE)
-        yield from ((contender, on_bf16) for contender in ("8bit", STOCK))
+        yield from cases.working(session, card)
+    yield from cases.capped(session, card, options.vram, options.prompts)
 
 
 def as_text(table: Table) -> str:

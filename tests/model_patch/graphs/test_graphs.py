@@ -168,6 +168,9 @@ def test_comfyui_can_take_the_arena_and_the_tables_while_the_graphs_stay(monkeyp
     if not ours.is_dynamic():
         pytest.skip("needs dynamic VRAM")
     expected, kept = sample(ours), state(ours)
+    kept.loras.buffer.hold(1)
+    assert kept.loras.buffer.pages._range.free_memory(2**40) == 0  # nothing is taken within a run
+    kept.finish()
     for held in (*kept.arena._buffers.values(), kept.loras.buffer, kept.modulation.buffer):
         assert held.pages._range.free_memory(2**40) > 0
         assert held.size == 0

@@ -78,8 +78,7 @@ def test_stacked_loras_add_what_they_do_in_fp32(file, mode):
     assert_beside(ours, graphs=ON_GPU)
     effect = effect - sample(moded(stock, mode), **STEP)
     assert ((effect * truth).sum() / truth.square().sum()).item() == pytest.approx(1, abs=0.03)
-    print(f"error {error(effect, truth):.4f}")
-    assert error(effect, truth) < 0.2
+    assert error(effect, truth) < 0.045  # an H200 gives 0.012 to 0.034
 
 
 @gpu
