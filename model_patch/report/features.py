@@ -4,7 +4,7 @@ from ...kernels.backend import Refusal
 from ..settings import Settings
 
 CORE = ("text_qkv", "norm_modulate", "qk_norm_rope", "residual_gate", "cuda_graph")
-TRITON = (*CORE[:4], "text_linear", "weight_upcast", "quantize", "gemm_8bit", "swiglu", "lora")
+TRITON = (*CORE[:4], "text_linear", "weight_upcast", "gguf_unpack", "quantize", "gemm_8bit", "swiglu", "lora")
 ROUNDING = ("text_qkv", "fused_gelu", "attention")  # these move rounding
 SHOWN_WHEN_OFF = (*ROUNDING, "prefix_cache")
 

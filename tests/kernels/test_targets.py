@@ -10,6 +10,7 @@ from qwen_fast.kernels.attention import attention
 from qwen_fast.kernels.backend import Card
 from qwen_fast.kernels.formats import Format, LowRank, Quantized, Weight
 from qwen_fast.kernels.gemm_8bit import gemm_8bit
+from qwen_fast.kernels.gguf_types import PACKINGS
 from qwen_fast.kernels.low_rank import project_down
 from qwen_fast.kernels.norm_modulate import norm_modulate
 from qwen_fast.kernels.qk_norm_rope import HeadNorms, Prefix, Rope, qk_norm_rope
@@ -17,6 +18,8 @@ from qwen_fast.kernels.quantize import quantize
 from qwen_fast.kernels.residual_gate import Gated, residual_gate
 from qwen_fast.kernels.swiglu import swiglu
 from qwen_fast.kernels.text_linear import text_linear, text_qkv
+from qwen_fast.kernels.unpack import unpack
+from qwen_fast.kernels.unpack_rotated import unpack_rotated
 from qwen_fast.kernels.upcast import upcast
 
 triton = pytest.importorskip("triton")
@@ -58,6 +61,13 @@ def launch_all(rows, gpu):
         gemm_8bit.native(tokens, weight._replace(lora=lora), x, True)
         if format is Format.ROTATED_INT8:
             text_qkv.native(tokens, [weight] * 3, [x] * 3)
+    # GGUF's types differ only in integer arithmetic, so the cards share them out.
+    share = list(SHARED_KIB).index(10 * gpu.capability[0] + gpu.capability[1])
+    for packing in list(PACKINGS.values())[share :: len(SHARED_KIB)]:
+        stored = empty(WIDTH, WIDTH // packing.values * packing.size, dtype=torch.uint8)
+        rotated = Quantized(empty(1, WIDTH, WIDTH, dtype=torch.int8), scales[None], Format.ROTATED_INT8)
+        unpack.native(Weight(stored), packing, matrix)
+        unpack_rotated.native(stored, packing, rotated)
 
 
 class Target:

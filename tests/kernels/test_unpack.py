@@ -1,0 +1,87 @@
+"""GGUF's types, against the `gguf` package."""
+
+import pytest
+import torch
+from kernel_cases import (
+    DEVICE,
+    HALVES,
+    QUANTISING_ERROR,
+    empty_quantized,
+    error,
+    noise,
+    poisoned,
+    quantized,
+    run_native,
+)
+
+from qwen_fast.kernels.formats import Format, Weight, rotate
+from qwen_fast.kernels.gguf_types import PACKINGS, unpacked
+from qwen_fast.kernels.unpack import unpack
+from qwen_fast.kernels.unpack_rotated import unpack_rotated
+
+gguf = pytest.importorskip("gguf")
+every_type = pytest.mark.parametrize("packing", PACKINGS.values(), ids=PACKINGS)
+
+
+def any_bits(packing, rows, width):
+    """Random bytes reach every level and scale, which no encoder does. Returns them, and the package's values."""
+    if packing.planes:
+        blocks = torch.randint(256, (rows * width // packing.values, packing.size), dtype=torch.uint8)
+        for at in {packing.step_at, packing.floor_at} - {None}:
+            blocks[:, at : at + 2] = noise(len(blocks), 1, scale=1e-3, device="cpu").view(torch.uint8)
+    else:
+        blocks = noise(rows, width, dtype=packing.dtype, device="cpu").view(torch.uint8)
+    stored = blocks.view(rows, -1)
+    values = gguf.dequantize(stored.numpy(), gguf.GGMLQuantizationType[packing.name])
+    return stored.to(DEVICE), torch.tensor(values, device=DEVICE)
+
+
+@every_type
+def test_the_reference_gives_the_packages_bits(packing):
+    stored, values = any_bits(packing, 8, 768)
+    assert gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[packing.name]] == (packing.values, packing.size)
+    assert torch.equal(unpacked(stored, packing), values)
+
+
+@pytest.mark.kernels
+@every_type
+def test_16_bits_are_the_packages_values_rounded_once(packing):
+    stored, values = any_bits(packing, 128, 768)
+    out = poisoned(*values.shape, dtype=HALVES[-1])
+    run_native(unpack, Weight(stored), packing, out)
+    assert torch.equal(out, values.to(out.dtype))
+
+
+def assert_rotates(packing, rows, width):
+    stored, values = any_bits(packing, rows, width)
+    stored[1], values[1] = 0, 0
+    out = empty_quantized((1, rows, width), Format.ROTATED_INT8)
+    run_native(unpack_rotated, stored, packing, out)
+    expected = quantized(values[None], Format.ROTATED_INT8)
+    torch.testing.assert_close(out.scale, expected.scale, rtol=1e-5, atol=0)
+    assert (out.data.int() - expected.data.int()).abs().max() <= 1
+    return error(rotate(out.widened())[0], values)
+
+
+@pytest.mark.kernels
+@every_type
+def test_rotated_int8_is_what_quantising_the_values_gives(packing):
+    assert_rotates(packing, 3, 768)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [3072, 12288])
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0"])
+def test_rotated_int8_at_full_width(name, width):
+    assert assert_rotates(PACKINGS[name], 256, width) < QUANTISING_ERROR[Format.ROTATED_INT8]
+
+
+@pytest.mark.kernels
+def test_rows_that_are_no_whole_tiles_are_refused():
+    packing = PACKINGS["Q8_0"]
+    stored, values = any_bits(packing, 64, 96)
+    out = poisoned(*values.shape)
+    assert "multiple of 256" in unpack.refusal(Weight(stored), packing, out).reason
+    assert unpack_rotated.refusal(stored, packing, empty_quantized((1, 64, 96), Format.ROTATED_INT8))
+    unpack.reference(Weight(stored), packing, out)
+    assert torch.equal(out, values.half())
