@@ -45,6 +45,14 @@ def comfyui_path() -> Path:
     raise ToolError("ComfyUI was not found. Set COMFYUI_PATH to its folder, or use ./run, which fetches a test host.")
 
 
+def gguf_loader_path() -> Path | None:
+    """`$QWEN_FAST_GGUF_LOADER`, a checkout of city96/ComfyUI-GGUF. Without one, its imitation loads GGUF files."""
+    chosen = os.environ.get("QWEN_FAST_GGUF_LOADER")
+    if chosen and not (Path(chosen) / "nodes.py").is_file():
+        raise ToolError(f"QWEN_FAST_GGUF_LOADER is {chosen}, which is not ComfyUI-GGUF's folder: it has no nodes.py.")
+    return Path(chosen).resolve() if chosen else None
+
+
 def _is_comfyui(folder: Path) -> bool:
     return (folder / "main.py").is_file() and (folder / "comfy").is_dir()
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 FORMATS = ("bf16", "fp8", "fp8_scaled", "fp8_mixed", "int8_convrot")
+GGUF_FORMATS = {"gguf_q4_k": "Q4_K", "gguf_q8_0": "Q8_0"}  # with the type of every block layer
 PROFILES = ("plain", "real_range")
 
 FULL_BLOCKS = 60

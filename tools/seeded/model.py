@@ -1,6 +1,7 @@
 """A narrow Qwen-Image, loaded by ComfyUI's own loader from seeded weights in memory."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -35,24 +36,30 @@ def seeded_model(
 
 
 def _load(recipe: Recipe, dtype: torch.dtype | None, weight_dtype: str, disable_dynamic: bool = False) -> Any:
-    import comfy.model_management
     import comfy.sd
-    import comfy.supported_models
 
     weights = seeded_state_dict(recipe)
     options = {"dtype": torch.float8_e4m3fn if recipe.format == "fp8" else dtype} | WEIGHT_DTYPES[weight_dtype]
-    with ExitStack() as overrides:
-        # The loader reads the depth from the weights but not the width, and takes no compute dtype.
-        overrides.enter_context(patch.object(comfy.supported_models.QwenImage, "unet_extra_config", _shape(recipe)))
-        if dtype is not None:
-            weights = {name: w.to(dtype) if w.dtype == torch.bfloat16 else w for name, w in weights.items()}
-            cast = patch.object(
-                comfy.model_management, "unet_manual_cast", lambda stored, *_: None if stored == dtype else dtype
-            )
-            overrides.enter_context(cast)
+    if dtype is not None:
+        weights = {name: w.to(dtype) if w.dtype == torch.bfloat16 else w for name, w in weights.items()}
+    with loading_narrow(recipe, dtype):
         patcher = comfy.sd.load_diffusion_model_state_dict(weights, options, disable_dynamic=disable_dynamic)
     patcher.cached_patcher_init = (_load, (recipe, dtype, weight_dtype))
     return patcher
+
+
+@contextmanager
+def loading_narrow(recipe: Recipe, dtype: torch.dtype | None) -> Iterator[None]:
+    """ComfyUI's loader reads the depth from the weights but not the width, and takes no compute dtype."""
+    import comfy.model_management
+    import comfy.supported_models
+
+    cast = patch.object(
+        comfy.model_management, "unet_manual_cast", lambda stored, *_: None if stored == dtype else dtype
+    )
+    shape = patch.object(comfy.supported_models.QwenImage, "unet_extra_config", _shape(recipe))
+    with shape, nullcontext() if dtype is None else cast:
+        yield
 
 
 def _shape(recipe: Recipe) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,22 +35,28 @@ Named = tuple[str, torch.Tensor]
 
 def write_safetensors(path: Path, tensors: Iterable[Named], most_bytes: int, most_tensors: int) -> Path:
     """The two bounds reserve room, since the header is written last. `path` appears only once it is complete."""
+    data_start = (most_tensors + 1) * HEADER_BYTES_PER_TENSOR
+    with unfinished(path, most_bytes) as partial, partial.open("w+b") as file:
+        file.truncate(data_start + most_bytes)
+        with mmap.mmap(file.fileno(), 0) as mapping:
+            header, size = copy_all(mapping, data_start, _aligned_first(tensors))
+        file.truncate(data_start + size)
+        file.write(_encode_header(header, data_start))
+    return path
+
+
+@contextmanager
+def unfinished(path: Path, most_bytes: int) -> Iterator[Path]:
+    """Where to write a file that becomes `path` at the end of the block."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(path.parent).free) < most_bytes:
         raise OSError(f"{path} needs {most_bytes / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free.")
-    data_start = (most_tensors + 1) * HEADER_BYTES_PER_TENSOR
     partial = path.with_name(f"{path.name}.{os.getpid()}.part")
     try:
-        with partial.open("w+b") as file:
-            file.truncate(data_start + most_bytes)
-            with mmap.mmap(file.fileno(), 0) as mapping:
-                header, size = _copy_all(mapping, data_start, _aligned_first(tensors))
-            file.truncate(data_start + size)
-            file.write(_encode_header(header, data_start))
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    return path
 
 
 def _aligned_first(tensors: Iterable[Named]) -> Iterator[Named]:
@@ -63,7 +70,7 @@ def _aligned_first(tensors: Iterable[Named]) -> Iterator[Named]:
     yield from sorted(odd, key=lambda named: -named[1].element_size())
 
 
-def _copy_all(mapping: mmap.mmap, data_start: int, tensors: Iterable[Named]) -> tuple[dict[str, Any], int]:
+def copy_all(mapping: mmap.mmap, data_start: int, tensors: Iterable[Named]) -> tuple[dict[str, Any], int]:
     header: dict[str, Any] = {}
     size = 0
     staging = threading.local()

@@ -32,13 +32,19 @@ def seeded_model21(
 
 
 def load(recipe: Recipe21, dtype: torch.dtype | None = None, disable_dynamic: bool = False) -> Any:
-    weights, config = stored_weights(recipe, dtype or torch.bfloat16), Config(recipe, dtype)
+    weights = stored_weights(recipe, dtype or torch.bfloat16)
     options = {"dtype": FP8 if recipe.format == "fp8" else dtype}
-    detected = {"detect_unet_config": lambda *_, **__: {}, "model_config_from_unet_config": lambda *_, **__: config}
-    with patch.multiple(comfy.model_detection, **detected):  # type: ignore[call-overload]
+    with detected_as(recipe, dtype):
         patcher = comfy.sd.load_diffusion_model_state_dict(weights, options, disable_dynamic=disable_dynamic)
     patcher.cached_patcher_init = (load, (recipe, dtype))
     return patcher
+
+
+def detected_as(recipe: Recipe21, dtype: torch.dtype | None) -> Any:
+    """A `with` block in which ComfyUI's loader takes any weights for the recipe's."""
+    config = Config(recipe, dtype)
+    detected = {"detect_unet_config": lambda *_, **__: {}, "model_config_from_unet_config": lambda *_, **__: config}
+    return patch.multiple(comfy.model_detection, **detected)  # type: ignore[call-overload]
 
 
 def seeded_conditioning21(
