@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..arguments import picture_side, positive, several_of, several_positive
 from ..host import ToolError
-from ..recipe import FORMATS, FULL_BLOCKS
+from ..recipe import FORMATS, FULL_BLOCKS, GGUF_FORMATS
 from ..server.client import DEFAULT_TIMEOUT
 from .kernels import measure_kernels
 from .plan import COLUMNS, FLOOR, JOBS, Row
@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: %(default)s; also off, and two that load the file again: fast-loader, compile",
     )
     weights = parser.add_mutually_exclusive_group().add_argument
-    weights("--formats", type=several_of(FORMATS), default="bf16", help=f"seeded files, of: {', '.join(FORMATS)}")
+    formats = [*FORMATS, *GGUF_FORMATS]
+    weights("--formats", type=several_of(formats), default="bf16", help=f"seeded files, of: {', '.join(formats)}")
     weights("--file", type=Path, help="your own diffusion model, in place of seeded files")
     add("--lora", action="store_true", help="also with a rank-64 LoRA on every block")
     add("--vram", type=several_positive, default=[], metavar="GIB,...", help="also with VRAM capped to these sizes")

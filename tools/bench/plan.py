@@ -76,7 +76,8 @@ def new_lengths(tokens: int) -> Iterator[int]:
 
 
 def add_weights(flow: Workflow, column: Column, file: str, lora: str | None) -> Link:
-    model = flow.load(file, column.loader)
+    is_gguf = file.endswith(".gguf") and column.loader == "UNETLoader"
+    model = flow.add("loader", "UnetLoaderGGUF", unet_name=file) if is_gguf else flow.load(file, column.loader)
     return flow.lora(model, lora) if lora else model
 
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..host import gguf_loader_path
 from ..recipe import FULL_BLOCKS
 from ..server import Server
 from ..server.client import DEFAULT_TIMEOUT, Result, ServerError
@@ -189,6 +190,7 @@ class Bench:
             "torch": stats["system"]["pytorch_version"],
             "blocks": self._blocks,
             "repeats": self._repeats,
+            "GGUF loader": "real" if gguf_loader_path() else "imitated",
         }
         return Card()
 

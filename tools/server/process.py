@@ -11,13 +11,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..checkout import ROOT
-from ..host import LAUNCH_ENVIRONMENT, comfyui_path, device_flags
+from ..host import LAUNCH_ENVIRONMENT, comfyui_path, device_flags, gguf_loader_path
 from .client import Client, ServerError
 
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT = 300
 # A second custom node whose modules are those of tools/, so that the pack itself never imports the helpers.
 HELPER_PACKAGE = f"__path__ = [{str(ROOT / 'tools')!r}]\nfrom .server.helper_nodes import comfy_entrypoint\n"
+GGUF_PACKAGE = f"__path__ = [{str(ROOT)!r}]\nfrom .tools.seeded.gguf_loader import NODE_CLASS_MAPPINGS\n"
 
 
 class Server:
@@ -94,6 +95,12 @@ class Server:
             folder.mkdir(parents=True, exist_ok=True)
         (helpers / "__init__.py").write_text(HELPER_PACKAGE, encoding="utf-8")
         (helpers.parent / pack_name).symlink_to(pack.resolve(), target_is_directory=True)
+        gguf_loader = helpers.with_name("qwen_fast_gguf_loader")
+        if real := gguf_loader_path():
+            gguf_loader.symlink_to(real, target_is_directory=True)
+        elif importlib.util.find_spec("gguf") is not None:
+            gguf_loader.mkdir()
+            (gguf_loader / "__init__.py").write_text(GGUF_PACKAGE, encoding="utf-8")
 
     def _launch(self) -> None:
         self._client = None
