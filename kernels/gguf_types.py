@@ -27,7 +27,7 @@ class Plane(NamedTuple):
     def read(self, blocks: Tensor, count: int) -> Tensor:
         stored = blocks[:, self.at : self.at + count * self.bits // 8].unflatten(1, (-1, 1, self.span))
         shifts = torch.arange(0, 8, self.bits, dtype=torch.uint8, device=blocks.device)[:, None]
-        return ((stored >> shifts) & (2**self.bits - 1)).flatten(1)
+        return torch.flatten((stored >> shifts) & (2**self.bits - 1), 1)
 
 
 class Packing(NamedTuple):
@@ -80,7 +80,7 @@ def unpacked(stored: Tensor, packing: Packing) -> Tensor:
     levels = _joined(blocks, packing.planes, packing.values)
     levels = levels.view(torch.int8) - packing.zero
     scales, minimums = _scales(blocks, packing.name)
-    values = (_number(blocks, packing.step_at) * scales)[..., None] * levels.unflatten(1, (scales.shape[1], -1))
+    values: Tensor = (_number(blocks, packing.step_at) * scales)[..., None] * levels.unflatten(1, (scales.shape[1], -1))
     if packing.floor_at is not None:
         values -= (_number(blocks, packing.floor_at) * minimums)[..., None]
     return values.view(len(stored), -1)

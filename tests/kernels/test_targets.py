@@ -66,7 +66,7 @@ def launch_all(rows, gpu):
     for packing in list(PACKINGS.values())[share :: len(SHARED_KIB)]:
         stored = empty(WIDTH, WIDTH // packing.values * packing.size, dtype=torch.uint8)
         rotated = Quantized(empty(1, WIDTH, WIDTH, dtype=torch.int8), scales[None], Format.ROTATED_INT8)
-        unpack.native(Weight(stored), packing, matrix)
+        unpack.native(Weight(stored, lora=lora if packing.values == 256 else None), packing, matrix)
         unpack_rotated.native(stored, packing, rotated)
 
 

@@ -5,6 +5,7 @@ import torch
 from kernel_cases import (
     DEVICE,
     HALVES,
+    ON_GPU,
     QUANTISING_ERROR,
     empty_quantized,
     error,
@@ -14,7 +15,7 @@ from kernel_cases import (
     run_native,
 )
 
-from qwen_fast.kernels.formats import Format, Weight, rotate
+from qwen_fast.kernels.formats import Format, LowRank, Weight, rotate
 from qwen_fast.kernels.gguf_types import PACKINGS, unpacked
 from qwen_fast.kernels.unpack import unpack
 from qwen_fast.kernels.unpack_rotated import unpack_rotated
@@ -46,10 +47,21 @@ def test_the_reference_gives_the_packages_bits(packing):
 @pytest.mark.kernels
 @every_type
 def test_16_bits_are_the_packages_values_rounded_once(packing):
-    stored, values = any_bits(packing, 128, 768)
+    stored, values = any_bits(packing, 128 if ON_GPU else 64, 768 if ON_GPU else 512)
     out = poisoned(*values.shape, dtype=HALVES[-1])
     run_native(unpack, Weight(stored), packing, out)
     assert torch.equal(out, values.to(out.dtype))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", ["Q4_K", "Q8_0", "BF16"])
+def test_a_lora_is_added_before_the_rounding(name):
+    (stored, values), dtype = any_bits(PACKINGS[name], 128, 256), HALVES[-1]
+    down, up = noise(32, 256, dtype=dtype, scale=values.std().item()), noise(128, 32, dtype=dtype)
+    lora = LowRank(down, up, torch.tensor([0.25, -0.125] * 16, device=DEVICE))
+    out, expected = poisoned(*values.shape, dtype=dtype), values + lora.product()
+    run_native(unpack, Weight(stored, lora=lora), PACKINGS[name], out)
+    assert error(out, expected) < 1.01 * error(expected.to(dtype), expected)
 
 
 def assert_rotates(packing, rows, width):
