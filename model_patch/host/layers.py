@@ -83,8 +83,13 @@ def dequantized(source: Tensor, layer: Layer, part: str, dynamic: bool) -> Tenso
 
 
 def has_functions(layer: Layer) -> bool:
-    """Whether ComfyUI patches the layer on every call, as it does with LoRAs on offloaded layers."""
-    return bool(layer.bias_function) or any(type(function) is not GivenBack for function in layer.weight_function)
+    """Whether ComfyUI patches the layer on every call, as it does with LoRAs on offloaded layers.
+
+    GGUF's loader does so through `patches` on the weight.
+    """
+    if layer.bias_function or getattr(_parameter(layer, "weight"), "patches", None):
+        return True
+    return any(type(function) is not GivenBack for function in layer.weight_function)
 
 
 def has_foreign_functions(layer: Layer) -> bool:

@@ -12,9 +12,10 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from . import overrides
+from . import gguf, overrides
 from .cloning import instance_overrides
 from .layers import GivenBack
+from .load_order import is_placed_by_another_pack
 from .memory import loaded_patchers
 from .patchers import PREFIX, is_repatched, lineage
 from .types import Guider, Layer, Patcher
@@ -42,7 +43,8 @@ class Taken(NamedTuple):
 def can_take_loras(patcher: Patcher) -> bool:
     """Not where other code reads the patches: hooks, wrappers, another pack's methods, or clones on other cards."""
     several_cards = patcher.get_additional_models_with_key("multigpu")
-    return not (is_repatched(patcher) or patcher.injections or instance_overrides(patcher) or several_cards)
+    foreign = instance_overrides(patcher) or is_placed_by_another_pack(patcher)
+    return not (is_repatched(patcher) or patcher.injections or foreign or several_cards)
 
 
 def patched_layers(patcher: Patcher) -> list[str]:
@@ -114,5 +116,9 @@ def _same(first: Any, second: Any) -> bool:
 def sampling_without(guider: Guider, clone: Patcher, taken: Mapping[str, Taken]) -> Iterator[None]:
     """Wherever ComfyUI's own layer runs meanwhile, it gets its LoRAs through a weight function."""
     functions = {entry.layer: entry.given_back for entry in taken.values()}
-    with overrides.sampling_with(guider, clone), overrides.with_weight_functions(clone, functions):
+    with (
+        overrides.sampling_with(guider, clone),
+        overrides.with_weight_functions(clone, functions),
+        gguf.with_weight_functions(functions),
+    ):
         yield

@@ -10,11 +10,15 @@
 | layer   | `weight_function`                      | one fetch                  | `without_weight_functions` |
 | layer   | `_forward_pre_hooks`                   | the first-use check        | `inputs_shown`             |
 | layer   | `_v`                                   | a run                      | `off_card`                 |
+| layer   | `cast_bias_weight`, on GGUF's          | a run                      | `casts_replaced`           |
 | guider  | `model_patcher`                        | a run                      | `sampling_with`            |
 | patcher | all but its patches, on our own clone  | a run                      | `sampling_with`            |
 | patcher | `size`                                 | a run                      | `smaller_by`               |
 | patcher | `model_patches_models`                 | a run                      | `loaded_with`              |
 | patcher | `load`                                 | a run                      | `load_replaced`            |
+| patcher | `partially_load`                       | a run                      | `partial_load_replaced`    |
+| patcher | `_load_list`                           | one load or unload         | `only_listed`              |
+| patcher | `mmap_released`, on GGUF's             | one load                   | `left_in_the_file`         |
 | patcher | `_load_list`, `restore_loaded_backups` | one load                   | `no_layers_to_load`        |
 | model   | `named_buffers`                        | one load                   | `no_layers_to_load`        |
 """
@@ -103,6 +107,10 @@ def with_weight_functions(patcher: Patcher, functions: Mapping[Layer, Callable[[
             vars(layer)["weight_function"] = others(layer)
 
 
+def casts_replaced(casts: Iterable[tuple[Layer, Callable[..., object]]]) -> Override:
+    return _overriding("cast_bias_weight", casts)
+
+
 @contextmanager
 def sampling_with(guider: Guider, clone: Patcher) -> Iterator[None]:
     """The guider gets `clone`, which meanwhile has all that its own MODEL has, but for the weight patches."""
@@ -151,6 +159,19 @@ def loaded_with(patcher: Patcher, companions: Sequence[Patcher]) -> Override:
 
 def load_replaced(patcher: Patcher, load: Callable[..., None]) -> Override:
     return _overriding("load", [(patcher, load)])
+
+
+def partial_load_replaced(patcher: Patcher, partially_load: Callable[..., object]) -> Override:
+    return _overriding("partially_load", [(patcher, partially_load)])
+
+
+def only_listed(patcher: Patcher, entries: Sequence[object]) -> Override:
+    return _overriding("_load_list", [(patcher, lambda *args, **kwargs: list(entries))])
+
+
+def left_in_the_file(patcher: Patcher) -> Override:
+    """GGUF's patcher sends each offloaded layer to the card and back, to have it in RAM and not in a mapped file."""
+    return _overriding("mmap_released", [(patcher, True)])
 
 
 def can_skip_layers(patcher: Patcher) -> bool:

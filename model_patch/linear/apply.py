@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+import torch
 from torch import Tensor
 
 from ...kernels.backend import Refusal
@@ -80,9 +81,8 @@ class Linears:
         if refusal is None:
             with Pinned([linear.source for linear in linears], outs[0].device) as pinned, ExitStack() as fetched:
                 if pinned.addresses is not None:
-                    weights = [fetched.enter_context(self._fetch(linear, outs[0], True)) for linear in linears]
-                    project = self._matmuls.projected
-                    weights = [project(x, weight, outs[0].dtype, True, slot) for slot, weight in enumerate(weights)]
+                    joining = (self._joining(linear, x, outs[0], slot) for slot, linear in enumerate(linears))
+                    weights = list(map(fetched.enter_context, joining))
                     return self._ops.attempt(text_qkv, x, weights, outs)
             if not pinned.streamed:  # They load now, one at a time. Separate launches give the same bits.
                 return False
@@ -90,17 +90,34 @@ class Linears:
         return False
 
     @contextmanager
-    def head_norms(self, q_norm: Layer, k_norm: Layer, like: Tensor) -> Iterator[HeadNorms]:
-        with fetch(q_norm, like) as q, fetch(k_norm, like) as k:
-            yield HeadNorms(self._steady(q_norm, q.data, "q norm"), self._steady(k_norm, k.data, "k norm"), q_norm.eps)
+    def _joining(self, linear: Decision, x: Tensor | Quantized, like: Tensor, slot: int) -> Iterator[Weight]:
+        assert linear.format is not None
+        with self._fetch(linear, like, requantize=True) as weight:
+            weight = linear.format.for_joint_launch(self._matmuls, weight, like, slot)
+            yield self._matmuls.projected(x, weight, like.dtype, True, slot)
 
-    def _steady(self, norm: Layer, weight: Tensor, name: str) -> Tensor:
-        """A weight that ComfyUI has to cast is a new tensor at each call, which Triton cannot take in a capture."""
-        if weight.dtype == stored_dtype(norm, "weight"):
-            return weight
-        steady = self._arena.take(name, weight.shape, weight.dtype)
-        self._ops.call(_keep_cast, weight, steady)
-        return steady
+    @contextmanager
+    def head_norms(self, q_norm: Layer, k_norm: Layer, like: Tensor) -> Iterator[HeadNorms]:
+        with self._steady(q_norm, like, "q norm") as q, self._steady(k_norm, like, "k norm") as k:
+            yield HeadNorms(q, k, q_norm.eps)
+
+    @contextmanager
+    def _steady(self, norm: Layer, like: Tensor, name: str) -> Iterator[Tensor]:
+        """A weight that ComfyUI has to cast is a new tensor at each call, which Triton cannot take in a capture.
+
+        GGUF files keep every norm in fp32. We cast those ourselves, or each block's graph would allocate.
+        """
+        stored = stored_dtype(norm, "weight")
+        ours_to_cast = stored == norm.weight.dtype == torch.float32 and not has_functions(norm)
+        with fetch(norm, like, cast=not ours_to_cast) as (weight, *_):
+            if ours_to_cast:
+                yield self._arena.take(name, weight.shape, like.dtype).copy_(weight.as_subclass(Tensor))
+            elif weight.dtype == stored:
+                yield weight
+            else:
+                steady = self._arena.take(name, weight.shape, weight.dtype)
+                self._ops.call(_keep_cast, weight, steady)
+                yield steady
 
 
 def why_called(linears: Sequence[Decision]) -> Refusal | None:

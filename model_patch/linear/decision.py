@@ -1,15 +1,18 @@
 """One frozen decision for each linear layer: which module runs, in what arithmetic, and why not in a faster one."""
 
+import math
 from dataclasses import dataclass, replace
 
 from ...kernels.backend import Refusal
 from ...kernels.formats import FP8_TYPES, ROTATION_GROUP, Format, LowRank
+from ..host.gguf import weight_type
 from ..host.layers import has_bias, stored_dtype
 from ..host.modules import is_plain
 from ..host.residency import Source
 from ..host.types import Layer
 from .formats import recognise
 from .formats.converted import Converted, Copy
+from .formats.gguf import OWN_PATCHES, Gguf, type_refusal
 from .formats.protocol import Role, Use, WeightFormat
 from .policy import Policy
 
@@ -17,14 +20,18 @@ REPLACED = Refusal(
     "a linear layer has its own forward, such as a bypass LoRA's", "Load LoRAs with the ordinary Load LoRA node."
 )
 FOREIGN = Refusal(
-    "a linear layer has a format that only its own code reads, such as GGUF or nvfp4",
-    "A bf16, fp8 or int8 convrot file runs wholly on the fast path.",
+    "a linear layer has a format that only its own code reads, such as nvfp4",
+    "A bf16, fp8, int8 convrot or GGUF file runs wholly on the fast path.",
 )
 OTHER_TYPE = Refusal("the weights are stored in another type than the model computes in")
-AS_STOCK = Refusal("stock's own 8-bit layers run, to keep its arithmetic", "Use mode fast with native_kernels on.")
+AS_STOCK = Refusal("stock's own quantised layers run, to keep its arithmetic", "Use mode fast with native_kernels on.")
 NO_RAM = Refusal(
     "too little RAM is free for 8-bit copies of the layers, so they run as in mode fast",
     "Free some RAM, or use an 8-bit file with plain LoRAs, which needs no copies.",
+)
+PLACED = Refusal(
+    "another node pack places the model's layers, and 8-bit copies would escape it, so they run as in mode fast",
+    "Use an 8-bit or GGUF file, which needs no copies, or remove that node.",
 )
 REPATCHED = Refusal(
     "ComfyUI patches the weights during the run, as it does for hook LoRAs and for offloading without dynamic VRAM",
@@ -64,6 +71,12 @@ class Decision:
         arithmetic = self.format, self.input_format, self.few_rows, self.rounds_to_8_bits, self.lora is not None
         return type(self.layer).__qualname__, *arithmetic, self.why_called, self.why_16_bit
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether a hook, a forward or a class of another pack's has come to the layer since, or gone."""
+        packed = isinstance(self.format, Gguf) and weight_type(self.original) == self.format.type
+        return (self.why_called is REPLACED) == (is_plain(self.original, ("",)) if packed else is_plain(self.original))
+
     def with_copy(self, copy: Copy) -> "Decision":
         converted = replace(self, format=Converted(copy.format), copy=copy, input_format=copy.format)
         return replace(converted, why_16_bit=None, wants_copy=None)
@@ -74,6 +87,9 @@ class Decision:
 
     def patched_at_each_call(self, policy: Policy) -> "Decision":
         """ComfyUI then hands over 16-bit weights, so quantising the input would only lose precision."""
+        if isinstance(self.format, Gguf) and self.role is not Role.MODULATION and not self.why_called:
+            why_16_bit = OWN_PATCHES if _wants_8_bits(policy, self.role) else None
+            return Decision(self.original, self.role, self.format, why_called=OWN_PATCHES, why_16_bit=why_16_bit)
         if self.copy is not None or self.input_format is None:
             return self
         return replace(self, input_format=None, why_16_bit=REPATCHED if _wants_8_bits(policy, self.role) else None)
@@ -82,13 +98,16 @@ class Decision:
 def decide(policy: Policy, layer: Layer, role: Role, patched: bool, dynamic: bool) -> Decision:
     """`patched` says that ComfyUI adds a LoRA or another patch to the weights, and `dynamic` how it loads them."""
     format, wanted = recognise(layer, dynamic), _wants_8_bits(policy, role)
-    why_called = FOREIGN if format is None else _why_called(policy, layer, format, dynamic)
+    why_called = type_refusal(layer) or FOREIGN if format is None else _why_called(policy, layer, format, dynamic)
     if why_called or format is None or policy.stock_arithmetic or policy.card is None:
         why_16_bit = policy.why_no_kernels or why_called if wanted else None
         return Decision(layer, role, format, why_called=why_called, why_16_bit=why_16_bit)
 
-    eight_bit = format.dtype.itemsize == 1
     input_format, needs_copy = format.choose(Use(policy.mode, role, patched, policy.card))
+    if isinstance(format, Gguf):  # it needs no copy, and no patch is ever rounded into it
+        packed = Decision(layer, role, format, math.prod(format.shape(layer)), few_rows=not role.many_rows)
+        return replace(packed, input_format=input_format, rounds_to_8_bits=bool(input_format))
+    eight_bit = format.dtype.itemsize == 1
     # On a 16-bit weight cuBLAS is as fast as our kernel, which gains only by joining layers or by keeping rows apart.
     pays = eight_bit or role is Role.MODULATION or (role is Role.TEXT_QKV and policy.fuse_text_qkv)
     rounds = bool(input_format or format.stock_input or (patched and eight_bit))
@@ -107,9 +126,11 @@ def _wants_8_bits(policy: Policy, role: Role) -> bool:
 
 
 def _why_called(policy: Policy, layer: Layer, format: WeightFormat, dynamic: bool) -> Refusal | None:
-    if not is_plain(layer):
+    if not is_plain(layer, ("",)):  # the format has vouched for its class
         return REPLACED
     if policy.stock_arithmetic and not format.stock_is_dense:
         return AS_STOCK
+    if isinstance(format, Gguf):  # it is unpacked into the model's type
+        return None
     types = [format.dtype, *([stored_dtype(layer, "bias", dynamic)] if has_bias(layer) else [])]
     return OTHER_TYPE if any(dtype != policy.dtype and dtype.itemsize > 1 for dtype in types) else None

@@ -31,7 +31,7 @@ def take_out(patcher: Patcher, policy: Policy) -> dict[str, Taken]:
         with suppress(KeyError):
             layer = layer_at(network, name)
             format = recognise(layer, dynamic)
-            usable = format and is_plain(layer) and not f"{name}.".startswith(swapped)
+            usable = format and is_plain(layer, ("",)) and not f"{name}.".startswith(swapped)
             if format and usable and (entry := loras.take(patcher, name, layer)):
                 taken[name], eight_bit = entry, eight_bit or format.dtype.itemsize == 1
     return taken if eight_bit or policy.mode == "8bit" else {}

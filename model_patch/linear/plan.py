@@ -8,12 +8,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from ...kernels.backend import Refusal
 from ..host import patchers
 from ..host.layers import has_functions
-from ..host.modules import is_plain, is_touched, layer_at
+from ..host.load_order import is_placed_by_another_pack
+from ..host.modules import is_touched, layer_at
 from ..host.types import Layer, Patcher, Transformer
 from .copies import Copies, find_copies, fit_in_ram, make_copies
-from .decision import NO_RAM, REPLACED, Decision, decide
+from .decision import NO_RAM, PLACED, Decision, decide
 from .formats.protocol import Role
 from .policy import Policy
 
@@ -33,11 +35,9 @@ class Plan:
     def decision(self, patcher: Patcher, name: str, layer: Layer, role: Role) -> Decision:
         """Loading swaps in a MODEL's object patches, and hooks can come at any time. Such a layer is decided anew."""
         decision = self.decisions.get(name)
-        if decision is None or decision.original is not layer or (decision.why_called is REPLACED) == is_plain(layer):
+        if decision is None or decision.original is not layer or decision.is_stale:
             decision = decide(self.policy, layer, role, patchers.is_patched(patcher, name), dynamic=False)
-        return (
-            decision.patched_at_each_call(self.policy) if decision.input_format and has_functions(layer) else decision
-        )
+        return decision.patched_at_each_call(self.policy) if decision.format and has_functions(layer) else decision
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ _kept: WeakKeyDictionary[Patcher, dict[Hashable, _Kept]] = WeakKeyDictionary()
 def plan_for(patcher: Patcher, holder: Patcher, policy: Policy, roles: Roles) -> Plan:
     """`holder` is the MODEL that is sampled, which differs from `patcher` for a multi-GPU clone."""
     may_copy = not patchers.is_repatched(patcher) and not patcher.injections  # bypass LoRAs call the original layers
-    premises = (policy, patcher.patches_uuid, may_copy, *patcher.object_patches)
+    premises = (policy, patcher.patches_uuid, may_copy, is_placed_by_another_pack(patcher), *patcher.object_patches)
     by_card, card = _kept.setdefault(holder, {}), (patcher.load_device, id(patcher.model))
     kept = by_card.pop(card, None)
     if kept is None or kept.premises != premises or kept.touched != _touched(kept.plan):
@@ -96,18 +96,21 @@ def _make(patcher: Patcher, policy: Policy, roles: Roles, may_copy: bool) -> Pla
     formats = {name: decision.wants_copy for name, decision in decisions.items() if decision.wants_copy}
     if not (formats and may_copy):
         return Plan(policy, decisions)
+    if is_placed_by_another_pack(patcher):
+        placed = {name: _as_fast(patcher, policy, name, decisions[name], PLACED) for name in formats}
+        return Plan(policy, decisions | placed)
     copies = find_copies(patcher, formats)
     if copies is None:
         _make_room_for_copies(patcher.load_device)
         if not fit_in_ram(decisions[name].original for name in formats):
-            as_fast = {name: _as_fast(patcher, policy, name, decisions[name]) for name in formats}
+            as_fast = {name: _as_fast(patcher, policy, name, decisions[name], NO_RAM) for name in formats}
             return Plan(policy, decisions | as_fast, short_of_ram=True)
         copies = make_copies(patcher, formats)
     converted = {name: decisions[name].with_copy(copy) for name, copy in copies.layers.items()}
     return Plan(policy, decisions | converted, copies)
 
 
-def _as_fast(patcher: Patcher, policy: Policy, name: str, wanted: Decision) -> Decision:
+def _as_fast(patcher: Patcher, policy: Policy, name: str, wanted: Decision, why: Refusal) -> Decision:
     patched, dynamic = patchers.is_patched(patcher, name), patcher.is_dynamic()
     decision = decide(policy._replace(mode="fast"), wanted.original, wanted.role, patched, dynamic)
-    return replace(decision, why_16_bit=NO_RAM if wanted.why_16_bit else None)
+    return replace(decision, why_16_bit=why if wanted.why_16_bit else None)

@@ -10,6 +10,7 @@ from ..host.modules import child, is_plain, layer_at
 from ..host.patchers import is_patched, is_repatched, swapped_names
 from ..host.sampling import stop_if_cancelled
 from ..host.types import Options
+from ..linear.apply import why_called
 from ..linear.formats.protocol import Role
 from ..runtime.blocks import layer_name
 from ..runtime.context import RunContext
@@ -48,7 +49,9 @@ class Modulation:
             name: context.decision(name, layer_at(context.network, name), Role.MODULATION)
             for name in (names if self._known else ())
         }
-        self._known &= all(linear.format for linear in self._linears.values())
+        if unread := why_called([linear for linear in self._linears.values() if linear.format is None]):
+            context.report.count("modulation", unread)
+            self._known = False
         if self._as_stock:
             # Stock rounds a LoRA into an 8-bit layer only after the call that loads it, so two passes may differ.
             patched = [linear.format for name, linear in self._linears.items() if is_patched(patcher, name)]
@@ -131,4 +134,4 @@ def _is_silu_and_linear(sequence: nn.Module | None) -> bool:
     if type(sequence) is not nn.Sequential or len(sequence) != 2:
         return False
     silu, layer = sequence
-    return type(silu) is nn.SiLU and all(map(is_plain, (sequence, silu, layer)))
+    return type(silu) is nn.SiLU and is_plain(sequence) and is_plain(silu) and is_plain(layer, ("",))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import comfy.model_management
 import pytest
 import stand_ins
@@ -5,6 +7,7 @@ import torch
 from kernel_cases import INTERPRETED
 
 from qwen_fast.model_patch.graphs import store
+from qwen_fast.model_patch.linear.formats import gguf
 from qwen_fast.model_patch.qwen_image import buffers
 from qwen_fast.model_patch.runtime import context
 
@@ -23,3 +26,11 @@ def _in_the_interpreter(monkeypatch):
         monkeypatch.setattr(store, "Recorder", stand_ins.Recorder)
         monkeypatch.setattr(context, "vendor_refusal", lambda device: None)
         monkeypatch.setattr(context.RunContext, "has_room_to_allocate", lambda self: True)
+
+
+@pytest.fixture(autouse=True)
+def _gguf_by_reference_in_the_interpreter(monkeypatch):
+    """It would take minutes to unpack a block's weights. Those kernels have tests of their own."""
+    for name in ("unpack", "unpack_rotated") if INTERPRETED else ():
+        operation = getattr(gguf, name)
+        monkeypatch.setattr(gguf, name, replace(operation, native=operation.reference))

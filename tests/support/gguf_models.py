@@ -8,7 +8,9 @@ import uuid
 from pathlib import Path
 from unittest.mock import patch
 
+import comfy.model_base
 import comfy.model_management
+import comfy.sd
 import folder_paths
 import pytest
 import torch
@@ -19,6 +21,7 @@ pytest.importorskip("gguf")
 from qwen_fast.tools.host import gguf_loader_path
 from qwen_fast.tools.recipe import Recipe
 from qwen_fast.tools.recipe21 import Recipe21
+from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION, seeded_lora
 from qwen_fast.tools.seeded.gguf_files import write_gguf, write_gguf_file
 from qwen_fast.tools.seeded.model import loading_narrow
 from qwen_fast.tools.seeded.qwen_image21.seeded import NARROW_CONTEXT, detected_as
@@ -44,7 +47,10 @@ def _new_path():
 
 
 def _load(path, dtype):
-    with patch.object(comfy.model_management, "unet_dtype", lambda **_: dtype):
+    """Under dynamic VRAM the norms are the file's own F32 tensors, so here they are on any machine."""
+    load = comfy.model_base.BaseModel.load_model_weights
+    assigned = patch.object(comfy.model_base.BaseModel, "load_model_weights", lambda *args, assign: load(*args, True))
+    with assigned, patch.object(comfy.model_management, "unet_dtype", lambda **_: dtype):
         return loader_node()().load_unet(path.name)[0]
 
 
@@ -67,3 +73,9 @@ def gguf_model21(blocks=2, types=MIXED[:6], dtype=HALF):
     path = write_gguf(_new_path(), {name: w.shape for name, w in weights.items()}, weights.items(), types)
     with detected_as(recipe, dtype):
         return _load(path, dtype)
+
+
+def with_lora(patcher, strength=1.0, targets=ATTENTION + MLP + MODULATION, **options):
+    blocks = len(patcher.model.diffusion_model.transformer_blocks)
+    weights = seeded_lora(blocks, HEADS, targets=targets, size=0.6, **options)
+    return comfy.sd.load_lora_for_models(patcher, None, weights, strength, 0)[0]

@@ -17,6 +17,9 @@ class ComfyLayer:
     def fetch(self, layer: Layer, like: Tensor, requantize: bool) -> AbstractContextManager[Weight]:
         return layers.fetch(layer, like, requantize)
 
+    def for_joint_launch(self, matmuls: Matmuls, weight: Weight, like: Tensor, slot: int) -> Weight:
+        return weight
+
 
 def multiply_in_16_bits(matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:
     """cuBLAS needs the bias in the input's type, and plain fp8 files store it in fp8.

@@ -57,6 +57,9 @@ class Converted:
             scale, bias = packed.bias[: layer.out_features], packed.bias[layer.out_features :]
             yield Weight(packed.data, bias if len(bias) else None, scale)
 
+    def for_joint_launch(self, matmuls: Matmuls, weight: Weight, like: Tensor, slot: int) -> Weight:
+        return weight
+
     def multiply(self, matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:
         if product.input_format is None:  # 2.1's prefix keeps its input in 16 bits
             multiply_in_16_bits(matmuls, product, layer, matmuls.widened(product, weight))

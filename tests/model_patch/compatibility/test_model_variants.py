@@ -81,7 +81,7 @@ def test_batches_cfgs_and_sizes_alternate_on_one_model(stock, mode):
 
 
 class PackedLinear(comfy.ops.manual_cast.Linear):
-    """Like GGUF's layer: a subclass whose `weight` means nothing until its own code has decoded it."""
+    """A subclass whose `weight` means nothing until its own code has decoded it."""
 
     def forward_comfy_cast_weights(self, x):
         weight, bias, token = comfy.ops.cast_bias_weight(self, x, offloadable=True)
@@ -93,7 +93,7 @@ class PackedLinear(comfy.ops.manual_cast.Linear):
 def assert_own_layers_ran(patcher, unlike):
     assert not torch.equal(follow_stock(patcher, graphs=False), unlike)
     assert states(patcher)["text_qkv"] == "fallback"
-    assert not ON_GPU or "GGUF or nvfp4" in last_status(patcher)["features"]["text_qkv"]["reason"]
+    assert not ON_GPU or "such as nvfp4" in last_status(patcher)["features"]["text_qkv"]["reason"]
 
 
 def test_an_unknown_layer_class_is_called_and_gets_the_other_kernels(stock):

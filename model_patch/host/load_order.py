@@ -1,0 +1,95 @@
+"""Chooses which layers a patcher without dynamic VRAM puts on the card.
+
+ComfyUI loads the largest layers first. Those are modulation and the MLPs, so on a small card every block would stream
+a part of itself, and none could replay a graph. The others stay in its list, as that is where they get their patches.
+"""
+
+import inspect
+from collections.abc import Collection, Mapping
+from itertools import accumulate
+from typing import Any
+
+import comfy.model_management
+import torch
+from comfy.patcher_extension import CallbacksMP
+from torch import nn
+
+from . import overrides
+from .modules import is_own_method
+from .types import Layer, Patcher
+
+PLACING = ("partially_load", "_load_list", "patch_weight_to_device")
+Entry = tuple[int, int, str, nn.Module, object]  # ComfyUI's sort key, the bytes, the name, the module, its parameters
+
+
+def is_placed_by_another_pack(patcher: Patcher) -> bool:
+    """DisTorch replaces a method of the class. Block swap replaces some on the object, or moves blocks after a load."""
+    replaced = any(hasattr(patcher, name) and not is_own_method(patcher, name) for name in PLACING)
+    marked = hasattr(patcher.model, "_distorch_v2_meta")
+    return replaced or marked or bool(patcher.get_all_callbacks(CallbacksMP.ON_LOAD))
+
+
+def can_order(patcher: Patcher) -> bool:
+    """Older ComfyUI versions sort their list by the very sizes that they add up."""
+    return hasattr(patcher, "_load_list") and "for_dynamic" in inspect.signature(patcher._load_list).parameters
+
+
+def loading_in_order(
+    patcher: Patcher, ordered: Mapping[Layer, int], off_card: Collection[Layer], spare: int
+) -> overrides.Override:
+    """Loads as many of `ordered`, which gives their sizes, as leave `spare` bytes of ComfyUI's allowance free.
+
+    Modules that are in neither collection come first. `patcher.model_size()` must not count `off_card`.
+    """
+    partially_load, load = patcher.partially_load, patcher.load
+    layers, unlisted = [*ordered, *off_card], patcher.model_size() - sum(ordered.values())
+
+    def load_what_fits(device: torch.device, extra_memory: float = 0, **options: Any) -> object:
+        room = patcher.loaded_size() + extra_memory - spare - unlisted
+        if room < 0:
+            return partially_load(device, extra_memory, **options)
+        left_out = set(layers[sum(total <= room for total in accumulate(ordered.values())) :])
+        if _has_own_weights(patcher):
+            _unload(patcher, {layer for layer in left_out if _is_loaded(layer)})
+
+        def load_the_rest(*_: object, **how: Any) -> None:
+            if not (_has_own_weights(patcher) and all(map(_is_loaded, set(_weighted(patcher)) - left_out))):
+                entries, allowance = _arranged(patcher._load_list(), left_out)
+                with overrides.only_listed(patcher, entries), overrides.left_in_the_file(patcher):
+                    load(device, **how | {"lowvram_model_memory": allowance, "full_load": False})
+
+        with overrides.load_replaced(patcher, load_the_rest):
+            return partially_load(device, 1, **options)  # any room at all leads it to `load`
+
+    return overrides.partial_load_replaced(patcher, load_what_fits)
+
+
+def _has_own_weights(patcher: Patcher) -> bool:
+    """If not, ComfyUI takes all of them off the card before it loads."""
+    return patcher.model.current_weight_patches_uuid == patcher.patches_uuid
+
+
+def _weighted(patcher: Patcher) -> list[Layer]:
+    return [module for module in patcher.model.modules() if any(p is not None for p in module._parameters.values())]
+
+
+def _is_loaded(layer: Layer) -> bool:
+    return bool(vars(layer).get("comfy_patched_weights"))
+
+
+def _unload(patcher: Patcher, layers: Collection[Layer]) -> None:
+    if layers:
+        with overrides.only_listed(patcher, [entry for entry in patcher._load_list() if entry[3] in layers]):
+            patcher.partially_unload(patcher.offload_device, 1e32)
+
+
+def _arranged(entries: list[Entry], left_out: Collection[nn.Module]) -> tuple[list[Entry], int]:
+    """The list with new sort keys, and the allowance at which ComfyUI stops just before `left_out`.
+
+    It loads a module if that leaves room for its key and for the modules that the offload streams would hold next.
+    So keys are small, and the smallest of those left out come first, where none of them fits.
+    """
+    entries = sorted(entries, key=lambda entry: (entry[3] in left_out, entry[1]))
+    loaded = sum(entry[3] not in left_out for entry in entries)
+    allowance = sum(entry[1] for entry in entries[: loaded + comfy.model_management.NUM_STREAMS]) + len(entries) + 1
+    return [(len(entries) - place, *entry[1:]) for place, entry in enumerate(entries)], allowance

@@ -1,0 +1,103 @@
+"""Weights of a GGUF file, behind the user's own loader node. Each is unpacked into the arena before its product."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ....kernels.backend import Refusal
+from ....kernels.formats import Format, Weight
+from ....kernels.gguf_types import COLUMNS, PACKINGS, Packing
+from ....kernels.unpack import unpack
+from ....kernels.unpack_rotated import unpack_rotated
+from ...host import gguf
+from ...host.layers import has_functions
+from ...host.types import Layer
+from ..matmul import Matmuls, Product
+from .protocol import Choice, Use
+
+MOST_LAYERS = 3  # in one launch
+OWN_PATCHES = Refusal(
+    "the GGUF loader patches some weights at each call, as it does for LoRAs that cannot stay beside them",
+    "Use plain LoRAs, not LoKr, LoHa or DoRA, and no node that places the model's layers.",
+)
+
+
+@dataclass(frozen=True)
+class Gguf:
+    type: str
+    dtype = torch.uint8
+    stock_input = None
+    stock_is_dense = False  # loaders differ in how they round while they unpack
+
+    @classmethod
+    def recognise(cls, layer: Layer, dynamic: bool) -> "Gguf | None":
+        type = gguf.weight_type(layer)
+        if type is None or type not in PACKINGS or layer.in_features % COLUMNS:
+            return None
+        format = cls(type)
+        return format if gguf.stored(layer).data.shape == format.shape(layer) else None
+
+    @property
+    def packing(self) -> Packing:
+        return PACKINGS[self.type]
+
+    def shape(self, layer: Layer) -> tuple[int, int]:
+        """In bytes."""
+        return layer.out_features, layer.in_features // self.packing.values * self.packing.size
+
+    def choose(self, use: Use) -> Choice:
+        return Choice(Format.ROTATED_INT8 if use.wants_8_bits else None)
+
+    def tensors(self, layer: Layer) -> list[Tensor]:
+        return [part for part in gguf.stored(layer)[:2] if part is not None]
+
+    @contextmanager
+    def fetch(self, layer: Layer, like: Tensor, requantize: bool) -> Iterator[Weight]:
+        """A layer that is off the card crosses over packed."""
+        if has_functions(layer):
+            with gguf.fetch_patched(layer, like) as weight:
+                yield weight
+        else:
+            data, bias, *_ = gguf.stored(layer)
+            yield Weight(_on_card(data, like), None if bias is None else _on_card(bias, like))
+
+    def for_joint_launch(self, matmuls: Matmuls, weight: Weight, like: Tensor, slot: int) -> Weight:
+        shape = (MOST_LAYERS, len(weight.data), self.packing.width(weight.data))
+        return self._widened(matmuls, weight, matmuls.arena.take("weight", shape, like.dtype)[slot], few_rows=True)
+
+    def multiply(self, matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:
+        arena, shape, dtype = matmuls.arena, (layer.out_features, layer.in_features), product.out.dtype
+        if weight.data.dtype != self.dtype:  # the loader has unpacked and patched it
+            matmuls.in_16_bits(product, weight)
+        elif product.input_format is not None:
+            rows = arena.take_quantized("weight", (1, *shape), Format.ROTATED_INT8)
+            matmuls.ops.run(unpack_rotated, weight.data, self.packing, rows)
+            matmuls.in_8_bits(product, weight._replace(data=rows.data[0], scale=rows.scale[0]), rows.format)
+        else:
+            weight = self._widened(matmuls, weight, arena.take("weight", shape, dtype), product.few_rows)
+            if weight.bias is not None and not product.few_rows:  # files keep it in F32, which cuBLAS does not take
+                weight = weight._replace(bias=arena.take("bias", weight.bias.shape, dtype).copy_(weight.bias))
+            matmuls.in_16_bits(product, weight)
+
+    def _widened(self, matmuls: Matmuls, weight: Weight, out: Tensor, few_rows: bool) -> Weight:
+        """For few rows, adding the LoRA to the product is cheaper than adding it to the weight."""
+        inside, beside = (None, weight.lora) if few_rows else (weight.lora, None)
+        matmuls.ops.run(unpack, weight._replace(lora=inside), self.packing, out)
+        return weight._replace(data=out, lora=beside)
+
+
+def type_refusal(layer: Layer) -> Refusal | None:
+    type = gguf.weight_type(layer)
+    if type is None or type in PACKINGS:
+        return None
+    return Refusal(
+        f"a linear layer has the GGUF type {type}, which only its loader unpacks",
+        "Use a file in Q8_0, Q4_0, Q4_1, Q5_0, Q5_1 or one of the K types.",
+    )
+
+
+def _on_card(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor.to(like.device, non_blocking=like.is_cuda)
