@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from .families import family_of
-from .host import loras, overrides, pages, patchers, sampling
+from .host import load_order, loras, overrides, pages, patchers, sampling
 from .host.loras import Taken
 from .host.reloading import loading_once
 from .host.types import Guider, Patcher, Transformer
@@ -14,9 +14,11 @@ from .linear.plan import Plan, plan_for
 from .linear.policy import Policy
 from .report.counters import Report
 from .runtime.family import Family
-from .runtime.placement import Placement, place
+from .runtime.placement import GIB, Placement, place
 from .runtime.state import ModelState, release_on_detach, state_for
 from .settings import Settings
+
+USUAL_ARENA = GIB
 
 
 class Prepared(NamedTuple):
@@ -45,12 +47,20 @@ def prepare(settings: Settings, guider: Guider, run: ExitStack, report: Report) 
         if saved := card.placement.modulation_bytes:
             report.note(f"Modulation weights stay off the card, which saves {saved / 1e9:.1f} GB.")
             run.enter_context(overrides.smaller_by(patcher, saved))
+        if ordered := card.placement.ordered:
+            run.enter_context(load_order.loading_in_order(patcher, ordered, card.placement.off_card, _to_come(card)))
     copies = [card.plan.copies.patcher for card in prepared.values() if card.plan.copies]
     for patcher in (sampled, *copies):
         run.enter_context(loading_once(patcher))
     if copies:
         run.enter_context(overrides.loaded_with(sampled, copies))
     return prepared
+
+
+def _to_come(card: Prepared) -> int:
+    """What we will put on the card after the load. Without dynamic VRAM, no weight makes way for it then."""
+    factors = sum(2 * (term.down.numel() + term.up.numel()) for entry in card.loras.values() for term in entry.terms)
+    return max(USUAL_ARENA - card.state.arena.size, 0) + max(factors - card.state.loras.buffer.size, 0)
 
 
 def _policy(settings: Settings, patcher: Patcher) -> Policy:

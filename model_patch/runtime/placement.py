@@ -1,13 +1,14 @@
 """Which layers stay off the card: those that a copy stands in for, and modulation when the workflow needs its room."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ..host import memory
+from ..host import gguf, load_order, memory
 from ..host.patchers import is_repatched
 from ..host.residency import evict
 from ..host.types import Layer, Patcher
 from ..linear.decision import Decision
+from ..linear.formats.gguf import Gguf
 from ..linear.formats.protocol import Role
 from ..linear.plan import Plan
 
@@ -19,23 +20,47 @@ USUAL_ENCODER = 9 * GIB  # it may not have run yet, but it will as soon as the p
 class Placement(NamedTuple):
     off_card: tuple[Layer, ...] = ()
     modulation_bytes: int = 0  # how much of that is modulation
+    ordered: Mapping[Layer, int] | None = None  # without dynamic VRAM: the other layers and their sizes, block by block
 
 
 def place(patcher: Patcher, plan: Plan) -> Placement:
-    """Only dynamic VRAM can be told about single layers. It also evicts what an earlier run left on the card."""
-    if plan.policy.stock_arithmetic or is_repatched(patcher) or not patcher.is_dynamic():
+    """It also evicts what an earlier run left on the card."""
+    if plan.policy.stock_arithmetic or is_repatched(patcher) or load_order.is_placed_by_another_pack(patcher):
         return Placement()
+    if not patcher.is_dynamic():
+        return _place_packed(patcher, plan)
     decisions = plan.decisions.values()
     replaced = [decision for decision in decisions if decision.copy is not None]
     modulation = [decision for decision in decisions if decision.role is Role.MODULATION]
     weights = patcher.model_size() - _size(replaced) + (plan.copies.patcher.model_size() if plan.copies else 0)
-    others = max(memory.others_in_workflow(patcher), USUAL_ENCODER)
-    if weights + others + WORKING_MEMORY < memory.room(patcher.load_device):
+    if _workflow_fits(patcher, weights):
         # ComfyUI rounds its patches into a resident fp8 layer, and not into one that streams.
         modulation = [decision for decision in modulation if decision.lora_in_16_bits and plan.policy.mode == "8bit"]
     off_card = tuple(decision.original for decision in (*replaced, *modulation))
     evict(patcher, off_card)
     return Placement(off_card, _size(modulation))
+
+
+def _place_packed(patcher: Patcher, plan: Plan) -> Placement:
+    """Without dynamic VRAM, only GGUF's layers compute alike on the card and off it.
+
+    Its patcher would bake a patch into an F32 or F16 tensor a second time when that came back, so those stay.
+    """
+    packed = [
+        decision
+        for name, decision in plan.decisions.items()
+        if isinstance(decision.format, Gguf) and decision.size and not gguf.has_baked_patch(patcher, name)
+    ]
+    modulation = [decision for decision in packed if decision.role is Role.MODULATION]
+    if not packed or not load_order.can_order(patcher) or _workflow_fits(patcher, patcher.model_size()):
+        return Placement()
+    ordered = {decision.original: decision.size for decision in packed if decision.role is not Role.MODULATION}
+    return Placement(tuple(decision.original for decision in modulation), _size(modulation), ordered)
+
+
+def _workflow_fits(patcher: Patcher, weights: int) -> bool:
+    others = max(memory.others_in_workflow(patcher), USUAL_ENCODER)
+    return weights + others + WORKING_MEMORY < memory.room(patcher.load_device)
 
 
 def _size(decisions: Iterable[Decision]) -> int:

@@ -1,0 +1,194 @@
+"""What GGUF's patcher puts on the card, and what we leave alone when another pack places the layers."""
+
+import json
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import comfy.model_management
+import comfy.model_patcher
+import pytest
+import torch
+from comfy.patcher_extension import CallbacksMP
+from comparing import assert_differs, assert_matches
+from gguf_models import gguf_model, with_lora
+from kernel_cases import ON_GPU
+from sampling import assert_fast_path, moded, model, sample, states
+
+from qwen_fast.kernels import probes
+from qwen_fast.model_patch import preparation
+from qwen_fast.model_patch.host import memory
+from qwen_fast.model_patch.linear.decision import PLACED
+from qwen_fast.model_patch.report.counters import Report
+from qwen_fast.model_patch.settings import Settings
+from qwen_fast.model_patch.status import last_status
+from qwen_fast.tools.seeded import MODULATION
+
+BLOCKS = 3
+TYPES = ["Q4_K"]
+TO_COME = preparation._to_come
+
+
+@pytest.fixture(autouse=True)
+def _a_small_card(monkeypatch):
+    """The workflow does not fit, and narrow LoRAs do. Planning launches no kernel, so a CPU may pass for a card."""
+    monkeypatch.setattr(memory, "room", lambda device: 2**30)
+    monkeypatch.setattr(preparation, "_to_come", lambda card: 0)
+    if not ON_GPU:
+        monkeypatch.setattr(probes, "native_refusal", lambda device, dtype: None)
+
+
+def linears(patcher):
+    """By block number and name."""
+    blocks = patcher.model.diffusion_model.transformer_blocks
+    found = ((number, *named) for number, block in enumerate(blocks) for named in block.named_modules())
+    return {(number, name): layer for number, name, layer in found if isinstance(layer, torch.nn.Linear)}
+
+
+def off_card(patcher):
+    off = {key for key, layer in linears(patcher).items() if not getattr(layer, "comfy_patched_weights", False)}
+    assert not ON_GPU or off == {key for key, layer in linears(patcher).items() if not layer.weight.is_cuda}
+    return off
+
+
+def modulation(patcher):
+    return {key for key in linears(patcher) if key[1] in MODULATION}
+
+
+def room_without(patcher, last_blocks):
+    """Bytes for all but modulation and that many blocks."""
+    gone = [layer for (n, name), layer in linears(patcher).items() if name in MODULATION or n >= BLOCKS - last_blocks]
+    return patcher.model_size() - sum(layer.weight.nbytes for layer in gone)
+
+
+def load(patcher, room, mode="fast"):
+    """As a run does, where ComfyUI allows the model `room` bytes. Returns what was planned."""
+    guider = SimpleNamespace(model_patcher=patcher)
+    with ExitStack() as run:
+        (card,) = preparation.prepare(Settings(mode), guider, run, Report()).values()
+        guider.model_patcher.partially_load(patcher.load_device, room - patcher.loaded_size())
+    return card
+
+
+@pytest.mark.parametrize("streams", [0, 2])
+@pytest.mark.parametrize("stock_share", [0, 0.5, 2], ids=["first", "after a partial load", "after a whole load"])
+def test_whole_blocks_are_loaded_and_modulation_is_not(monkeypatch, stock_share, streams):
+    monkeypatch.setattr(comfy.model_management, "NUM_STREAMS", streams)
+    stock = gguf_model(BLOCKS, TYPES)
+    if stock_share:
+        stock.partially_load(stock.load_device, stock_share * stock.model_size())
+    for last_blocks in (0, 1, 2, 0):
+        room = room_without(stock, last_blocks)
+        load(with_lora(stock), room)
+        assert off_card(stock) == modulation(stock) | {key for key in linears(stock) if key[0] >= BLOCKS - last_blocks}
+        assert stock.loaded_size() <= room
+    load(stock, 1e32)
+    assert off_card(stock) == modulation(stock)
+    stock.partially_load(stock.load_device, 1e32)
+    assert off_card(stock) == set()
+
+
+def test_room_is_left_for_the_arena_and_for_lora_factors(monkeypatch):
+    monkeypatch.setattr(preparation, "_to_come", TO_COME)
+    stock = gguf_model(BLOCKS, TYPES)
+    room = room_without(stock, 0) + preparation.USUAL_ARENA
+    load(stock, room)
+    assert off_card(stock) == modulation(stock)
+    load(with_lora(stock), room)
+    assert {number for number, _ in off_card(stock) - modulation(stock)} == {BLOCKS - 1}
+
+
+def test_a_second_run_loads_nothing(monkeypatch):
+    stock, loads = gguf_model(BLOCKS, TYPES), []
+    original = type(stock).load
+    monkeypatch.setattr(type(stock), "load", lambda *args, **kwargs: loads.append(original(*args, **kwargs)))
+    for strength in (1.0, 0.5):
+        assert load(with_lora(stock, strength), room_without(stock, 1)).loras
+    assert len(loads) == 1
+
+
+def test_modulation_off_the_card_still_gets_a_patch_that_stays_with_the_loader():
+    stock = with_lora(gguf_model(BLOCKS, TYPES), targets=MODULATION, style="lokr")
+    load(stock, 1e32)
+    assert (
+        off_card(stock) == modulation(stock) == {key for key, layer in linears(stock).items() if layer.weight.patches}
+    )
+
+
+def test_a_layer_with_a_baked_patch_stays_on_the_card_and_gets_it_once():
+    stock = gguf_model(BLOCKS, TYPES).clone()
+    layer = linears(stock)[0, "img_mod.1"]
+    before = torch.tensor(layer.bias.tolist())
+    stock.add_patches({"diffusion_model.transformer_blocks.0.img_mod.1.bias": (torch.ones_like(before),)})
+    load(stock, 1e32)
+    assert off_card(stock) == modulation(stock) - {(0, "img_mod.1")}
+    stock.partially_load(stock.load_device, 1e32)
+    assert layer.bias.tolist() == (before + 1).tolist()
+
+
+def as_distorch(patcher, monkeypatch):
+    original = type(patcher).partially_load
+    monkeypatch.setattr(type(patcher), "partially_load", lambda *args, **kwargs: original(*args, **kwargs))
+
+
+def as_block_swap(patcher, monkeypatch):
+    patcher.add_callback(CallbacksMP.ON_LOAD, lambda *_: None)
+
+
+def as_a_filtered_list(patcher, monkeypatch):
+    original = patcher._load_list
+    patcher._load_list = lambda *args, **kwargs: original(*args, **kwargs)
+
+
+every_placer = pytest.mark.parametrize("placer", [as_distorch, as_block_swap, as_a_filtered_list])
+
+
+@every_placer
+def test_another_packs_placement_gets_no_order_and_no_factors_of_ours(monkeypatch, placer):
+    stock = with_lora(gguf_model(BLOCKS, TYPES))
+    placer(stock, monkeypatch)
+    assert not load(stock, 1e32).loras
+    assert off_card(stock) == set()
+    assert all(layer.weight.patches for layer in linears(stock).values())
+
+
+@every_placer
+def test_another_packs_placement_gets_no_8_bit_copies(monkeypatch, placer):
+    stock = model(BLOCKS, disable_dynamic=True)
+    placer(stock, monkeypatch)
+    plan = load(stock, 1e32, "8bit").plan
+    assert plan.copies is None
+    assert plan.decisions["transformer_blocks.1.attn.to_q"].why_16_bit is PLACED
+
+
+def allow(monkeypatch, room):
+    def model_load(loaded, memory=0, **options):
+        return original(loaded, room - loaded.model_loaded_memory() or 0.1, **options)
+
+    original = comfy.model_management.LoadedModel.model_load
+    monkeypatch.setattr(comfy.model_management.LoadedModel, "model_load", model_load)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["fast", "8bit"])
+def test_resident_blocks_replay_and_offloading_changes_no_bit(monkeypatch, mode):
+    plain = gguf_model(BLOCKS, TYPES)
+    stock = with_lora(plain)
+    without, expected, ours = sample(plain, cfg=1.0), sample(stock, cfg=1.0), moded(stock, mode)
+    assert_differs(expected, without)
+    sample(ours, cfg=1.0)
+    resident = sample(ours, cfg=1.0)
+    assert_matches(mode, resident, expected)
+    assert_fast_path(ours)
+    assert off_card(stock) == modulation(stock)
+    assert last_status(ours)["graphs"]["replays"] == last_status(ours)["blocks"]["pack"] == 3 * BLOCKS
+
+    with monkeypatch.context() as smaller:
+        allow(smaller, room_without(stock, 1))
+        assert torch.equal(sample(ours, cfg=1.0), resident)
+    assert (2, "attn.to_q") in off_card(stock)
+    if ON_GPU:  # on a CPU an offloaded layer is where it was
+        assert last_status(ours)["graphs"]["replays"] == 3 * (BLOCKS - 1)
+        assert states(ours)["cuda_graph"] == "fallback"
+        assert "stream in" in json.dumps(last_status(ours))
+    assert torch.equal(sample(plain, cfg=1.0), without)
+    assert torch.equal(sample(stock, cfg=1.0), expected)
