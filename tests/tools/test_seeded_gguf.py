@@ -41,3 +41,10 @@ def test_a_q8_0_file_samples_as_the_model_it_was_made_from(on_gpu):
         pytest.skip("a card draws other weights for a file than the CPU does for a model in memory")
     packed, plain = gguf_model(1, ["Q8_0"], torch.float32), model(1, dtype=torch.float32)
     assert 0 < error(sample(packed, cfg=1.0), sample(plain, cfg=1.0)) < 0.01
+
+
+def test_a_server_has_the_loader_and_lists_the_file(server, tmp_path):
+    name = server.add_model("diffusion_models", write_gguf_file(tmp_path / "listed.gguf", Recipe(1, 2, 64), ["Q4_K"]))
+    inputs = server.client.get("/object_info/UnetLoaderGGUF")["UnetLoaderGGUF"]["input"]["required"]
+    (server.base / "models" / "diffusion_models" / name).unlink()  # other tests share the server
+    assert name in inputs["unet_name"][0]

@@ -66,8 +66,10 @@ def test_8bit_multiplies_in_8_bits_with_a_lora():
 @pytest.mark.gpu
 @with_and_without_lora
 def test_fast_is_as_precise_as_stock_and_repeats(lora):
-    truth, stock = sample(load(lora, dtype=torch.float32)), load(lora)
-    ours = moded(stock)
+    wide, stock = load(lora, dtype=torch.float32), load(lora)
+    for module in wide.model.modules():
+        module.dequant_dtype = torch.float32  # the real loader unpacks in fp16 otherwise
+    truth, ours = sample(wide), moded(stock)
     first = sample(ours)
     assert_all_active(ours, "text_qkv", "modulation")
     assert error(first, truth) <= 1.1 * error(sample(stock), truth)
