@@ -1,5 +1,6 @@
 """What is settled before ComfyUI loads the model for a run: which LoRAs it leaves out, the plan, and the placement."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -29,19 +30,22 @@ class Prepared(NamedTuple):
     plan: Plan
     placement: Placement
     loras: dict[str, Taken]
+    put_back_loras: Callable[[], None] | None = None
 
 
 def prepare(settings: Settings, guider: Guider, run: ExitStack, report: Report) -> dict[Transformer, Prepared]:
     """All that this changes in ComfyUI's objects is undone when `run` closes."""
     patchers.restore_modules(guider.model_patcher)
     taken = take_out(guider.model_patcher, _policy(settings, guider.model_patcher))
+    put_back = None
     if taken:
         clone = loras.clone_without(guider.model_patcher, taken.values())
         sampling.on_detach(clone, release_on_detach)
-        run.enter_context(loras.sampling_without(guider, clone, taken))
+        put_back = run.enter_context(loras.sampling_without(guider, clone, taken))
     sampled, prepared = guider.model_patcher, {}
     for patcher in patchers.on_each_card(sampled):
-        card = prepared[patchers.network(patcher)] = _prepare_card(settings, patcher, sampled, taken, run)
+        card = _prepare_card(settings, patcher, sampled, taken, run)
+        prepared[patchers.network(patcher)] = card._replace(put_back_loras=put_back)
         if card.plan.short_of_ram:
             report.note(f"{NO_RAM.reason[0].upper()}{NO_RAM.reason[1:]}.")
         if saved := card.placement.modulation_bytes:

@@ -80,7 +80,10 @@ class Run:
     def _forward(self, executor: Executor[Transformer], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._started = self._started or time.perf_counter()
         network = executor.class_obj
-        if network in self._prepared and network not in self._runners:
+        prepared = self._prepared.get(network)
+        if prepared and prepared.put_back_loras:
+            prepared.put_back_loras()
+        if prepared and network not in self._runners:
             try:
                 self._runners[network] = self._runner(network, x.dtype)
             except Exception as error:
@@ -97,7 +100,7 @@ class Run:
         on_cards: list[Patcher] = list(self._guider.model_options.get("multigpu_clones", {}).values())
         on_cards = on_cards or [self._guider.model_patcher]
         patcher = next(patcher for patcher in on_cards if patchers.network(patcher) is network)
-        family, state, plan, placement, loras = self._prepared[network]
+        family, state, plan, placement, loras, _ = self._prepared[network]
         if dtype != plan.policy.dtype:  # a wrapper has cast the input, so nothing that was planned holds
             plan = Plan(Policy.of(self._settings, patcher.load_device, dtype), {})
             if loras and plan.policy.stock_arithmetic:

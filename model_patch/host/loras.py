@@ -5,7 +5,7 @@ are ever edited. A long-lived clone without the LoRAs is loaded instead, and its
 """
 
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -113,12 +113,15 @@ def _same(first: Any, second: Any) -> bool:
 
 
 @contextmanager
-def sampling_without(guider: Guider, clone: Patcher, taken: Mapping[str, Taken]) -> Iterator[None]:
-    """Wherever ComfyUI's own layer runs meanwhile, it gets its LoRAs through a weight function."""
+def sampling_without(guider: Guider, clone: Patcher, taken: Mapping[str, Taken]) -> Iterator[Callable[[], None]]:
+    """Wherever ComfyUI's own layer runs meanwhile, it gets its LoRAs through a weight function.
+
+    Call the yielded function before each forward, as another pack may have replaced a layer's functions.
+    """
     functions = {entry.layer: entry.given_back for entry in taken.values()}
     with (
         overrides.sampling_with(guider, clone),
-        overrides.with_weight_functions(clone, functions),
+        overrides.with_weight_functions(clone, functions) as put_back,
         gguf.with_weight_functions(functions),
     ):
-        yield
+        yield put_back

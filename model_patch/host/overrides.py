@@ -83,8 +83,13 @@ def without_weight_functions(layer: Layer) -> Override:
 
 
 @contextmanager
-def with_weight_functions(patcher: Patcher, functions: Mapping[Layer, Callable[[Tensor], Tensor]]) -> Iterator[None]:
-    """Puts each function first on its layer, and again after each load, since a load makes the lists anew."""
+def with_weight_functions(
+    patcher: Patcher, functions: Mapping[Layer, Callable[[Tensor], Tensor]]
+) -> Iterator[Callable[[], None]]:
+    """Puts each function first on its layer, and again after each load, since a load makes the lists anew.
+
+    So may another pack. The yielded function puts them back.
+    """
     load = patcher.load
 
     def others(layer: Layer) -> list[Callable[[Tensor], Tensor]]:
@@ -92,7 +97,8 @@ def with_weight_functions(patcher: Patcher, functions: Mapping[Layer, Callable[[
 
     def install() -> None:
         for layer, function in functions.items():
-            vars(layer)["weight_function"] = [function, *others(layer)]
+            if function not in layer.weight_function[:1]:
+                vars(layer)["weight_function"] = [function, *others(layer)]
 
     def load_and_install(*args: Any, **kwargs: Any) -> None:
         load(*args, **kwargs)
@@ -101,7 +107,7 @@ def with_weight_functions(patcher: Patcher, functions: Mapping[Layer, Callable[[
     try:
         install()
         with load_replaced(patcher, load_and_install):
-            yield
+            yield install
     finally:
         for layer in functions:
             vars(layer)["weight_function"] = others(layer)

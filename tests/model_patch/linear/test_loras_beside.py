@@ -154,6 +154,20 @@ def test_what_falls_back_within_the_run_keeps_its_lora(file, mode, hooked):
     assert last_status(ours)["blocks"]["stock"] == (hooked == "img_norm1")
 
 
+def test_another_pack_s_weight_function_does_not_displace_it():
+    def replace_functions(apply_model, call):
+        for block in tuned.model.diffusion_model.transformer_blocks:
+            for layer in (block.img_mod[1], block.attn.to_v, block.img_mlp.net[2]):
+                layer.weight_function = [torch.clone]
+        return apply_model(call["input"], call["timestep"], **call["c"])
+
+    tuned, wide = tune(model(BLOCKS, format="fp8"), (weights(), 1.0)), in_fp32("fp8")
+    tuned.set_model_unet_function_wrapper(replace_functions)
+    ours, truth = moded(tuned), sample(tune(wide, (weights(), 1.0)), **STEP)
+    assert error(sample(ours, **STEP), truth) < error(sample(wide, **STEP), truth) / 10
+    assert states(ours)["lora"] == "active"
+
+
 @gpu
 @every_case
 def test_neither_free_vram_nor_the_factors_place_changes_a_bit(monkeypatch, file, mode):
