@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import Refusal, jit, launch, tl
+from .backend import Refusal, card, jit, launch, tl
 from .formats import FP8_TYPES, RANK_STEP, LowRank, Quantized, as_bits, decode_as
 from .operation import Operation, ceil_div, half_refusal, rows_refusal
 
 ROWS, RANKS, DEPTH = 64, 64, 128
+HOPPER_DEPTH = 256  # for 8-bit inputs; other cards lack the shared memory
 STEP: Any = None if tl is None else tl.constexpr(RANK_STEP)
 
 
@@ -62,11 +63,13 @@ def _project_down(
 def native(x: Tensor | Quantized, lora: LowRank, out: Tensor) -> None:
     data, x_scale = x[:2] if isinstance(x, Quantized) else (x, None)
     (batch, rows, depth), parts = data.shape, out.shape[-1] // lora.rank
+    deep = card(out.device).hopper and data.itemsize == 1 and depth // parts % HOPPER_DEPTH == 0
+    step, stages = HOPPER_DEPTH if deep else DEPTH, 4 if data.itemsize == 1 else 3
     launch(
         _project_down, (ceil_div(rows, ROWS), parts * ceil_div(lora.rank, RANKS), batch),
         as_bits(data), *data.stride()[:2], x_scale, 0 if x_scale is None else x_scale.stride(0),
         lora.down, lora.scale, out, rows, lora.rank, depth, depth // parts,
-        data.dtype in FP8_TYPES, ROWS, RANKS, DEPTH, num_stages=4 if data.itemsize == 1 else 3,
+        data.dtype in FP8_TYPES, ROWS, RANKS, step, num_stages=stages,
     )  # fmt: skip
 
 
