@@ -6,7 +6,6 @@ from kernel_cases import (
     DEVICE,
     HALVES,
     ON_GPU,
-    QUANTISING_ERROR,
     empty_quantized,
     error,
     noise,
@@ -72,7 +71,7 @@ def assert_rotates(packing, rows, width):
     expected = quantized(values[None], Format.ROTATED_INT8)
     torch.testing.assert_close(out.scale, expected.scale, rtol=1e-5, atol=0)
     assert (out.data.int() - expected.data.int()).abs().max() <= 1
-    return error(rotate(out.widened())[0], values)
+    assert error(rotate(out.widened())[0], values) < 1.01 * error(rotate(expected.widened())[0], values)
 
 
 @pytest.mark.kernels
@@ -85,7 +84,7 @@ def test_rotated_int8_is_what_quantising_the_values_gives(packing):
 @pytest.mark.parametrize("width", [3072, 12288])
 @pytest.mark.parametrize("name", ["Q4_K", "Q8_0"])
 def test_rotated_int8_at_full_width(name, width):
-    assert assert_rotates(PACKINGS[name], 256, width) < QUANTISING_ERROR[Format.ROTATED_INT8]
+    assert_rotates(PACKINGS[name], 256, width)
 
 
 @pytest.mark.kernels
