@@ -115,5 +115,7 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     except Exception as error:
         if is_out_of_memory(error):
             raise torch.OutOfMemoryError(str(error)) from error
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise  # the capture may be at fault, and the kernel is tried again without one
         last_line = (str(error).strip().splitlines() or [""])[-1]
         raise KernelError(f"{type(error).__name__}: {last_line[:200]}") from error

@@ -21,18 +21,12 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    tma: bool  # programs stay on their processors, fed by Hopper's tensor memory accelerator
-    at_once: int = 1  # such programs on each processor
+    tma: bool  # one program stays on each processor, fed by Hopper's tensor memory accelerator
 
 
-LORA_TILE = Tile(128, 256, 128, 8, 3, True, 1)
-
-
-def tile_for(gpu: Card, lora: bool = False) -> Tile:
+def tile_for(gpu: Card) -> Tile:
     """A table, not a timing: the same card always adds up in the same order. Consumer cards share 99 KiB."""
-    if not gpu.hopper:
-        return Tile(128, 128, 64, 4, 4, False)
-    return LORA_TILE if lora else Tile(128, 256, 128, 8, 3, True)
+    return Tile(128, 256, 128, 8, 3, True) if gpu.hopper else Tile(128, 128, 64, 4, 4, False)
 
 
 def reference(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:
@@ -93,7 +87,7 @@ def _gemm_8bit(
 
 def native(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:
     gpu = card(out.device)
-    tile = tile_for(gpu, weight.lora is not None)
+    tile = tile_for(gpu)
     rows, (width, depth) = out.shape[1], weight.data.shape
     tiles = ceil_div(rows, tile.rows) * (width // tile.columns)
     up, projected, rank = (weight.lora.up, weight.lora.projected, weight.lora.rank) if weight.lora else (None, None, 0)
@@ -108,7 +102,7 @@ def native(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> Non
                 descriptor(result, tile.rows, tile.columns),
             )
         launch(
-            _gemm_8bit, (min(tiles, gpu.processors * tile.at_once) if tile.tma else tiles,), *operands,
+            _gemm_8bit, (min(tiles, gpu.processors) if tile.tma else tiles,), *operands,
             scales, weight.scale, as_bits(weight.bias), None if projected is None else projected[item], up, rank,
             tokens.stride(0), result.stride(0), rows, width, depth,
             epilogue.has_row_scales(weight), gelu, not tokens.dtype.is_floating_point, tile.tma,

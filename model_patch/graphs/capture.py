@@ -87,8 +87,9 @@ class Recorder:
     def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # "The CUDA Graph is empty"
-            try:
+            with contextlib.suppress(RuntimeError):  # an invalidated capture refuses this, and must still be ended
                 self._join()
+            try:
                 graph.capture_end()
             except RuntimeError:
                 # An invalidated capture leaves the allocator and the random generator believing that it goes on.

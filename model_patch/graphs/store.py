@@ -8,6 +8,7 @@ import torch
 
 from ...kernels.backend import Refusal
 from ...kernels.dispatch import Dispatcher
+from ..host.overrides import known_to_be_pinned
 from ..host.residency import Pinned, Source
 from ..report.counters import Report, Tally
 from .arena import Arena
@@ -80,7 +81,8 @@ class GraphStore:
             if pinned.addresses is not None and key in self._rehearsals and refusal is None:
                 captured = (key, pinned.addresses) not in self._graphs
                 if captured:
-                    refusal = self._capture(key, pinned.addresses, work, caller)
+                    with known_to_be_pinned(source.layer for source in sources):
+                        refusal = self._capture(key, pinned.addresses, work, caller)
                 if refusal is None and self._replay((key, pinned.addresses), caller):
                     return Outcome(True, captured)
         with caller.ops.tracing() as steps, caller.arena.listing() as buffers:

@@ -10,6 +10,7 @@
 | layer   | `weight_function`                      | one fetch                  | `without_weight_functions` |
 | layer   | `_forward_pre_hooks`                   | the first-use check        | `inputs_shown`             |
 | layer   | `_v`                                   | a run                      | `off_card`                 |
+| layer   | `_v`                                   | one capture                | `known_to_be_pinned`       |
 | layer   | `cast_bias_weight`, on GGUF's          | a run                      | `casts_replaced`           |
 | guider  | `model_patcher`                        | a run                      | `sampling_with`            |
 | patcher | all but its patches, on our own clone  | a run                      | `sampling_with`            |
@@ -150,6 +151,25 @@ def off_card(layers: Iterable[Layer]) -> Iterator[Callable[[Layer], None]]:
 
     with _overriding("_v", ((layer, (_NoRoom(), *place[1:])) for layer, place in ranges.items())):
         yield bring_back
+
+
+class _Pinned:
+    """An address range that answers from memory, for a layer that is loaded and pinned."""
+
+    def __init__(self, signature: object) -> None:
+        self._signature = signature
+
+    def fault(self, address: int, size: int) -> object:
+        return self._signature
+
+    def unpin(self, address: int, size: int) -> None:
+        pass
+
+
+def known_to_be_pinned(layers: Iterable[Layer]) -> Override:
+    """On a full card any real fault may evict other weights, and waits for the card first, which ends a capture."""
+    places = [(layer, vars(layer)["_v"]) for layer in layers if "_v" in vars(layer)]
+    return _overriding("_v", [(layer, (_Pinned(vars(layer)["_v_signature"]), *place[1:])) for layer, place in places])
 
 
 def smaller_by(patcher: Patcher, size: int) -> Override:

@@ -48,6 +48,8 @@ class Linears:
         product = Product(x, out, gelu, linear.input_format, linear.few_rows, slot)
         with self._fetch(linear, out, requantize=not keeps_lora) as weight:
             linear.format.multiply(self._matmuls, product, linear.layer, weight)
+        if weight.lora is not None and not (linear.few_rows or linear.input_format):
+            self._report.count("lora")  # it was added as the weight was widened, by a kernel that has another name
 
     @contextmanager
     def _fetch(self, linear: Decision, like: Tensor, requantize: bool) -> Iterator[Weight]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -10,8 +10,9 @@ from torch import Tensor
 from ...kernels.formats import RANK_STEP, Format, LowRank, rotate
 from ..graphs.buffer import Buffer
 from ..host import loras, memory, patchers
+from ..host.cloning import memo
 from ..host.loras import Taken
-from ..host.modules import is_plain, layer_at
+from ..host.modules import is_plain, is_touched, layer_at
 from ..host.types import Patcher
 from .decision import Decision
 from .formats import recognise
@@ -25,6 +26,23 @@ def take_out(patcher: Patcher, policy: Policy) -> dict[str, Taken]:
     """By layer name. On a 16-bit file in mode fast a baked LoRA loses nothing and costs no time in a step."""
     if policy.stock_arithmetic or not patcher.patches or not loras.can_take_loras(patcher):
         return {}
+    # Looking at each patch takes a twentieth of a short run, so the result stays with the MODEL.
+    premises = (policy, patcher.patches_uuid, *patcher.object_patches)
+    known, taken = memo(patcher).get("loras", (None, {}))
+    if known != premises or not _are_untouched(patcher, taken):
+        taken = _find(patcher, policy)
+        memo(patcher)["loras"] = premises, taken
+    return cast(dict[str, Taken], taken)
+
+
+def _are_untouched(patcher: Patcher, taken: Mapping[str, Taken]) -> bool:
+    network = patchers.network(patcher)
+    with suppress(KeyError):
+        return all(layer_at(network, name) is layer and not is_touched(layer) for name, (layer, *_) in taken.items())
+    return False
+
+
+def _find(patcher: Patcher, policy: Policy) -> dict[str, Taken]:
     network, dynamic, taken, eight_bit = patchers.network(patcher), patcher.is_dynamic(), {}, False
     swapped = tuple(f"{name}." if name else "" for name in patchers.swapped_names(patcher))
     for name in loras.patched_layers(patcher):
@@ -53,15 +71,25 @@ class Loras:
         self._device, self.buffer = device, Buffer(device)
         self._slots: dict[str, _Slot] = {}
         self._filled: dict[str, tuple[bool, LowRank]] = {}  # with whether the down factor is rotated
+        self._taken: Mapping[str, Taken] = {}
         self._identity: Hashable = None
         self._dtype, self._size = torch.bfloat16, 0
-        self._bytes = self._scales = torch.empty(0)
+        self._bytes = self._scales = self._wanted_scales = torch.empty(0)
 
     def begin(self, taken: Mapping[str, Taken], dtype: torch.dtype) -> None:
-        """Lays out a run's LoRAs. The slots keep their tensors alive, so equal ids mean equal factors."""
+        """Starts a run."""
         if not taken:
             self.clear()
             return
+        if taken is not self._taken or dtype != self._dtype:
+            self._adopt(taken, dtype)
+        before, self._bytes = self._bytes, self.buffer.hold(self._size)
+        if self.buffer.intact < self._size or before.data_ptr() != self._bytes.data_ptr():
+            self._filled.clear()
+        self._scales = self._bytes[: self._wanted_scales.nbytes].view(torch.float32).copy_(self._wanted_scales)
+
+    def _adopt(self, taken: Mapping[str, Taken], dtype: torch.dtype) -> None:
+        """The slots keep their tensors alive, so equal ids mean equal factors."""
         terms = [(name, term) for name, entry in taken.items() for term in entry.terms]
         identity = (dtype, *((name, id(term.down), id(term.up), term.first_row) for name, term in terms))
         if identity != self._identity:
@@ -69,11 +97,8 @@ class Loras:
             self._identity, self._dtype = identity, dtype
             self._lay_out(taken)
         self._slots = {name: slot._replace(taken=taken[name]) for name, slot in self._slots.items()}
-        before, self._bytes = self._bytes, self.buffer.hold(self._size)
-        if self.buffer.intact < self._size or before.data_ptr() != self._bytes.data_ptr():
-            self._filled.clear()
-        scales = torch.tensor([scale for slot in self._slots.values() for scale in _scales_of(slot)])
-        self._scales = self._bytes[: scales.nbytes].view(torch.float32).copy_(scales)
+        self._wanted_scales = torch.tensor([scale for slot in self._slots.values() for scale in _scales_of(slot)])
+        self._taken = taken
 
     def factors(self, name: str, decision: Decision) -> LowRank | None:
         """Uploads them at first use."""
@@ -91,8 +116,8 @@ class Loras:
         return tuple((_Same(term.down), _Same(term.up), term.scale) for term in terms)
 
     def clear(self) -> None:
-        self._slots, self._filled, self._identity = {}, {}, None
-        self._bytes = self._scales = torch.empty(0)
+        self._slots, self._filled, self._taken, self._identity = {}, {}, {}, None
+        self._bytes = self._scales = self._wanted_scales = torch.empty(0)
         self.buffer.clear()
 
     def _lay_out(self, taken: Mapping[str, Taken]) -> None:

@@ -19,7 +19,7 @@ STRENGTHS = [1 - step / 20 for step in range(1, 11)]
 def capped(session: Session, card: "Card", caps: Sequence[int], prompts: int) -> Rows:
     if not caps:
         return
-    session.empty_card("evict")
+    session.empty_card()
     for gib in sorted(caps):  # a cap can be widened while the server holds weights
         card.cap(gib + 0.5)  # and the server's own context
         yield from _stages(f"{gib} GiB free", session.warm(prompts))
@@ -41,6 +41,7 @@ def strengths(session: Session) -> Rows:
     import psutil
 
     changed = (examples.with_inputs(session.example, "LoraLoaderModelOnly", strength_model=s) for s in STRENGTHS)
+    session.prompt()  # the last prompt may have had no LoRA
     timing = median(map(session.prompt, changed))
     yield "new strength: sampler, s", timing.sampler
     yield "new strength: captures", timing.captures
@@ -60,7 +61,7 @@ def laps(session: Session) -> Rows:
 def working(session: Session, card: "Card") -> Rows:
     """What sampling a large picture takes beyond a tiny one, for which the same weights are loaded."""
     side = examples.inputs_of(session.example, "EmptySD3LatentImage")["width"] * 2048 // 1328 // 16 * 16
-    session.empty_card("unload")
+    session.empty_card()
     session.prompt(_sized(session, 64, 64), decode=False)
     session.vram_in_use()  # which empties the allocator's cache
     with card.watch() as idle:

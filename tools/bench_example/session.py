@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ..host import ToolError
 from ..server import Server, examples
@@ -56,9 +56,9 @@ class Session:
         self.prompt(workflow)
         return median(self.prompt(workflow) for _ in range(prompts))
 
-    def empty_card(self, how: Literal["unload", "evict"]) -> None:
+    def empty_card(self) -> None:
         """Cached nodes stay, so no file is opened again."""
-        self._run_beside(Workflow(release={"class_type": "ReleaseMemory", "inputs": {how: True}}))
+        self._run_beside(Workflow(release={"class_type": "ReleaseMemory", "inputs": {"unload": True}}))
 
     def vram_in_use(self) -> int:
         result = self._run_beside(Workflow(vram={"class_type": "VramInUse", "inputs": {}}))

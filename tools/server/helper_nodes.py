@@ -88,15 +88,12 @@ class Sink(io.ComfyNode):  # type: ignore[misc]
 class ReleaseMemory(io.ComfyNode):  # type: ignore[misc]
     """Empties the allocator's cache, and with `unload` takes all weights off the card.
 
-    `evict` does that too, but leaves their page-locked copies in RAM, as another model's arrival does.
-
     ComfyUI drops the outputs of nodes that a prompt does not use. Linking `model` keeps its loader's.
     """
 
     @classmethod
     def define_schema(cls) -> Any:
         inputs = [io.Model.Input("model", optional=True), io.Boolean.Input("unload", default=False, optional=True)]
-        inputs.append(io.Boolean.Input("evict", default=False, optional=True))
         return io.Schema(node_id="ReleaseMemory", category=CATEGORY, inputs=inputs, is_output_node=True)
 
     @classmethod
@@ -104,13 +101,11 @@ class ReleaseMemory(io.ComfyNode):  # type: ignore[misc]
         return uuid.uuid4().hex
 
     @classmethod
-    def execute(cls, model: Any = None, unload: bool = False, evict: bool = False) -> Any:
+    def execute(cls, model: Any = None, unload: bool = False) -> Any:
         while _profilers:  # left running by a prompt that failed
             _profilers.pop().stop()
         if unload:
             comfy.model_management.unload_all_models()
-        for loaded in comfy.model_management.loaded_models() if evict else ():
-            loaded.partially_unload(loaded.offload_device, 1e32)
         comfy.model_management.soft_empty_cache()
         return io.NodeOutput()
 

@@ -1,3 +1,6 @@
+import ctypes
+import os
+
 import comfy.model_management
 import comfy.sd
 import pytest
@@ -90,6 +93,25 @@ def test_a_failed_capture_falls_back_and_leaves_cuda_usable(monkeypatch, fault):
     assert states(ours)["cuda_graph"] == "fallback"
     assert "capture failed" in last_status(ours)["features"]["cuda_graph"]["reason"]
     assert torch.randn(4, device="cuda").isfinite().all()
+    assert torch.equal(sample(ours), expected)
+    assert_fast_path(ours)
+
+
+@pytest.mark.parametrize("stream", ["text", "image"])
+def test_a_capture_with_a_branch_survives_being_invalidated_and_blames_no_kernel(monkeypatch, stream):
+    """As dynamic VRAM does it on a full card: the call fails unseen, and the next launch is the first to tell."""
+    feed_forward, driver = block._feed_forward, ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+
+    def invalidated(context, number, layers, rows):
+        if torch.cuda.is_current_stream_capturing() and rows.is_text == (stream == "text"):
+            driver.cuCtxSynchronize()
+        feed_forward(context, number, layers, rows)
+
+    ours, expected = moded(model(format="fp8")), sample(moded(model(format="fp8"), cuda_graphs=False))
+    with monkeypatch.context() as patched:
+        patched.setattr(block, "_feed_forward", invalidated)
+        assert torch.equal(sample(ours), expected)
+    assert [name for name, value in states(ours).items() if value == "fallback"] == ["cuda_graph"]
     assert torch.equal(sample(ours), expected)
     assert_fast_path(ours)
 

@@ -1,7 +1,6 @@
 """The graph store, against stand-ins for the recorder and the address range."""
 
-from types import SimpleNamespace
-
+import comfy.ops
 import pytest
 import stand_ins
 import torch
@@ -25,7 +24,7 @@ class Stage:
     def __init__(self):
         self.report, self.graphs, self.pages = Report(), GraphStore(CPU), stand_ins.AddressRange()
         self.ops, self.arena = Dispatcher(self.report, {}), Arena(CPU, self.graphs.drop)
-        self.layer = SimpleNamespace(weight_function=[], bias_function=[])
+        self.layer = comfy.ops.manual_cast.Linear(1, 1)
         self.pages.hold(self.layer, loaded=True)
         self.total = self.arena.take("total", (1,), torch.float32).zero_()
         self.python_calls, self.allocates, self.room, self.fault = 0, False, True, None
@@ -63,6 +62,19 @@ def test_weights_are_pinned_while_a_graph_replays(stage, monkeypatch):
     monkeypatch.setattr(stand_ins.Recording, "replay", lambda self: pins.append(stage.pages.pins))
     stage.run(3)
     assert pins == [1, 1]
+
+
+def test_a_capture_never_reaches_the_address_range(stage):
+    pins = []
+
+    def fetch():
+        pages, address, size = stage.layer._v
+        assert pages.fault(address, size) == stage.layer._v_signature
+        pins.append(stage.pages.pins)
+        pages.unpin(address, size)
+
+    assert [stage.graphs.run("key", [Source(stage.layer)], fetch, stage) for _ in range(2)] == [EAGER, CAPTURED]
+    assert pins == [1, 1]  # the eager call's own pin, and then the store's alone
 
 
 def test_after_an_eviction_the_graph_waits_for_its_weights(stage):

@@ -78,7 +78,7 @@ REPLACEMENTS = {
 @pytest.mark.parametrize("name", REPLACEMENTS)
 def test_a_block_replacement_runs_in_our_loop(name):
     stock = model()
-    plain, patched = sample(moded(stock)), replaced(stock, REPLACEMENTS[name](stock))
+    plain, patched = sample(moded(stock)), replaced(stock, REPLACEMENTS[name](stock), 0 if name == "prefix" else 1)
     expected, ours = sample(patched), moded(patched)
     assert_differs(expected, plain)
     assert error(sample(ours), expected) < CLOSE

@@ -116,6 +116,7 @@ def test_the_check_is_small_and_leaves_no_trace(monkeypatch, family, mode):
         return judge(outputs, **others)
 
     monkeypatch.setattr(check, "_verdict", counting)
+    SAMPLE[family](moded(ours, "off"), 256)  # loads the weights: the calls that do so count otherwise
     first, status = run(), last_status(ours)
     assert max(rows) == 64
     rows.clear()
@@ -153,6 +154,7 @@ def test_a_hook_that_fits_only_the_whole_picture_runs_stock():
     layer = stock.model.diffusion_model.transformer_blocks[0].attn.to_v
     layer.register_forward_hook(lambda module, args, out: out * weights.to(out))
     ours = moded(stock)
+    sample(stock, size=(128, 128), steps=1)  # on Hopper, a process's first attention call differs from its repeats
     assert torch.equal(sample(ours, size=(128, 128), steps=1), sample(stock, size=(128, 128), steps=1))
     assert_stock_ran(ours, "first-use check failed")
 
