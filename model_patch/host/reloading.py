@@ -15,6 +15,7 @@ from .layers import is_quantized
 from .types import Patcher
 
 WATCHED_MODULES = 100
+LARGEST_READ = 4096  # values
 
 _staged: WeakKeyDictionary[Patcher, tuple[object, ...]] = WeakKeyDictionary()
 _idle: dict[type, bool] = {}  # by the patcher's class: whether a repeated pass was seen to change nothing
@@ -36,22 +37,35 @@ def _is_staged(patcher: Patcher) -> bool:
     return len(before) == len(now) and all(a is b for a, b in zip(before, now, strict=True))
 
 
-def _outline(value: Any) -> object:
-    """Enough of an attribute to tell a load that does real work from one that makes equal objects anew."""
+def _outline(value: object) -> object:
+    """Enough of an attribute to tell a load that does real work from one that makes equal objects anew.
+
+    A tensor is never read here: dynamic VRAM leaves views of evicted pages on the layers, and reading one aborts.
+    """
     if isinstance(value, Tensor):
-        small = value.numel() <= 4096 and not value.is_meta and not is_quantized(value)
-        return value.shape, value.dtype, value.device, value.float().nan_to_num().tolist() if small else None
+        return value.shape, value.dtype, value.device
     if isinstance(value, list | tuple):
         return [_outline(item) for item in value]
     return value if isinstance(value, int | float | str | None) else type(value)
 
 
+def _contents(weight: Tensor | None) -> object:
+    """Parameters and buffers always have memory of their own. The pass uploads the small ones."""
+    if weight is None or weight.numel() > LARGEST_READ or weight.is_meta or is_quantized(weight):
+        return _outline(weight)
+    return _outline(weight), weight.float().nan_to_num().tolist()
+
+
 def _look(patcher: Patcher) -> list[object]:
     """The blocks are all alike, so those at both ends stand for the rest."""
     modules = list(patcher.model.modules())
-    modules = modules[:WATCHED_MODULES] + modules[-WATCHED_MODULES:]
-    tables = (table for module in modules for table in (vars(module), module._parameters, module._buffers))
-    return [{name: _outline(value) for name, value in table.items()} for table in tables]
+    return [
+        (
+            {name: _outline(value) for name, value in vars(module).items()},
+            {name: _contents(weight) for name, weight in (module._parameters | module._buffers).items()},
+        )
+        for module in modules[:WATCHED_MODULES] + modules[-WATCHED_MODULES:]
+    ]
 
 
 def loading_once(patcher: Patcher) -> overrides.Override:

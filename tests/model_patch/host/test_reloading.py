@@ -7,9 +7,8 @@ from sampling import HEADS, moded, model, sample
 from qwen_fast.model_patch.host import reloading
 from qwen_fast.tools.seeded import seeded_lora
 
-pytestmark = pytest.mark.gpu
 
-
+@pytest.mark.gpu
 def test_comfyui_stages_the_model_again_only_after_something_else_touched_it(monkeypatch):
     stock = model()
     if not stock.is_dynamic():
@@ -33,6 +32,7 @@ def test_comfyui_stages_the_model_again_only_after_something_else_touched_it(mon
     assert [stagings(), stagings()] == [1, 0]
 
 
+@pytest.mark.gpu
 def test_a_pass_that_does_real_work_is_never_skipped(monkeypatch):
     ours, passes = moded(model(), "exact"), []
     if not ours.is_dynamic():
@@ -49,3 +49,31 @@ def test_a_pass_that_does_real_work_is_never_skipped(monkeypatch):
     for _ in range(4):
         sample(ours)
     assert len(passes) == 4
+
+
+def test_watching_a_pass_reads_parameters_and_no_other_tensor():
+    class Evicted(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            assert function.__name__ == "__get__", "its memory is gone"
+            return super().__torch_function__(function, types, args, kwargs)
+
+    patcher = model(1)
+    layer = patcher.model.diffusion_model.proj_out
+    layer._v_bias = torch.zeros(64).as_subclass(Evicted)
+    before = reloading._look(patcher)
+    assert reloading._look(patcher) == before
+    layer.bias.add_(1)
+    assert reloading._look(patcher) != before
+
+
+@pytest.mark.gpu
+def test_a_pass_is_watched_after_the_weights_were_evicted(monkeypatch):
+    monkeypatch.setattr(reloading, "_idle", {})
+    ours = moded(model(), "exact")
+    if not ours.is_dynamic():
+        pytest.skip("needs dynamic VRAM")
+    expected = sample(ours)
+    assert ours._vbar_get().free_memory(2**40) > 0  # as another model's fault does, which leaves the backups
+    assert torch.equal(sample(ours), expected)
+    assert list(reloading._idle.values()) == [True]
