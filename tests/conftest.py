@@ -41,7 +41,7 @@ def pytest_report_header():
     return describe_host()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     if reason := why_no_gpu():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -50,7 +50,8 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(
                     pytest.mark.skip(reason=f"{reason}; test_interpreter.py runs it in a process of its own")
                 )
-    items.sort(key=waits_for_interpreter)
+    # Alone, we wait for the interpreter's process last. Among workers, it is the longest job and so goes first.
+    items.sort(key=lambda item: waits_for_interpreter(item) != hasattr(config, "workerinput"))
 
 
 def waits_for_interpreter(item):
@@ -99,15 +100,23 @@ def client(server):
 
 
 @pytest.fixture(scope="session")
-def example_files(server, model_file, tmp_path_factory):
-    """Small seeded files under the names that the Lightning example asks for. It still lacks a text encoder."""
+def _example_files(model_file, tmp_path_factory):
     from qwen_fast.tools.seeded import write_lora_file, write_vae_file
     from qwen_fast.tools.server import examples
 
     folder, example = tmp_path_factory.mktemp("example"), examples.load(examples.LIGHTNING)
     model = folder / examples.inputs_of(example, "QwenFastLoader")["unet_name"]
     model.symlink_to(model_file)
-    server.add_model("diffusion_models", model)
     lora = folder / examples.inputs_of(example, "LoraLoaderModelOnly")["lora_name"]
-    server.add_model("loras", write_lora_file(lora, blocks=1, targets=["attn.to_q"]))
-    server.add_model("vae", write_vae_file(folder / examples.inputs_of(example, "VAELoader")["vae_name"], width=16))
+    vae = write_vae_file(folder / examples.inputs_of(example, "VAELoader")["vae_name"], width=16)
+    return {"diffusion_models": model, "loras": write_lora_file(lora, blocks=1, targets=["attn.to_q"]), "vae": vae}
+
+
+@pytest.fixture(scope="module")
+def example_files(server, _example_files):
+    """Small seeded files under the names that the Lightning example asks for. It still lacks a text encoder.
+
+    They are linked anew for each module, since another may have given those names to other files.
+    """
+    for folder, file in _example_files.items():
+        server.add_model(folder, file)

@@ -57,7 +57,7 @@ def test_speed_mode_works_between_stock_nodes(client, workflow, stock):
     assert result.status("status")["blocks"]["pack"] > 0
 
 
-@pytest.mark.parametrize(("mode", "tolerance"), [("off", 0), ("exact", 0), ("fast", 0.03), ("8bit", 0.2)])
+@pytest.mark.parametrize(("mode", "tolerance"), [("off", 0), ("exact", 0), ("fast", 0.03), ("8bit", 0.02)])
 def test_each_mode_keeps_its_promise(client, workflow, stock, mode, tolerance):
     result = client.run(workflow(mode))
     assert_matches(mode, latent_of(result), stock, tolerance)
