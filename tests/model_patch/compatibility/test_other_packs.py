@@ -2,7 +2,7 @@
 
 import copy
 
-import comfy.ldm.qwen_image.model as home
+import comfy.ldm.qwen_image.model as source
 import comfy.memory_management
 import comfy.model_management
 import pytest
@@ -97,8 +97,8 @@ def test_a_swapped_modulation_weight_is_not_served_from_the_table(trial):
 
 
 def test_a_replaced_rope_function_leaves_the_blocks_to_stock(trial, monkeypatch):
-    original = home.apply_rope1
-    monkeypatch.setattr(home, "apply_rope1", lambda x, table: 3 * original(x, table))
+    original = source.apply_rope1
+    monkeypatch.setattr(source, "apply_rope1", lambda x, table: 3 * original(x, table))
     assert trial.compare() == BLOCKS * CALLS
 
 
