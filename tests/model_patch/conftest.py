@@ -6,6 +6,7 @@ import stand_ins
 import torch
 from kernel_cases import INTERPRETED
 
+from qwen_fast.kernels import upcast
 from qwen_fast.model_patch.graphs import store
 from qwen_fast.model_patch.linear.formats import gguf
 from qwen_fast.model_patch.qwen_image import buffers
@@ -23,6 +24,7 @@ def _as_the_server_runs_nodes():
 def _in_the_interpreter(monkeypatch):
     if INTERPRETED:
         monkeypatch.setattr(buffers, "TEXT_STEP", 16)  # each row is a program, and takes milliseconds
+        monkeypatch.setattr(upcast, "PLAIN_TILE", (128, 1024))
         monkeypatch.setattr(store, "Recorder", stand_ins.Recorder)
         monkeypatch.setattr(context, "vendor_refusal", lambda device: None)
         monkeypatch.setattr(context.RunContext, "has_room_to_allocate", lambda self: True)
