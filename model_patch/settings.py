@@ -13,6 +13,7 @@ class Settings:
     native_kernels: bool = True
     cuda_graphs: bool = True
     strict: bool = False
+    attention_8bit: bool = False
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
