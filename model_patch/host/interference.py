@@ -1,9 +1,11 @@
 """Notices what changes in the blocks within a run, such as for one pass or a range of steps."""
 
+from typing import cast
+
 from torch import nn
 
 from .modules import is_touched, is_watched
-from .types import Transformer
+from .types import Layer, Transformer
 
 SETTINGS = ("eps", "approximate", "p", "heads")  # of the parts whose work our block does itself
 
@@ -29,6 +31,7 @@ class Interference:
         self._parents = [self._network, self._network.transformer_blocks, *(m for m in self._modules if m._modules)]
         self._children = [dict(parent._modules) for parent in self._parents]
         self._settings = [(own, name) for own in map(vars, self._modules) for name in SETTINGS if name in own]
+        self._with_functions = [cast(Layer, module) for module in self._modules if hasattr(module, "bias_function")]
         self._classes = list({type(module) for module in self._modules})
         self._seen = self._look()
 
@@ -36,6 +39,7 @@ class Interference:
         return (
             [(module, is_watched(module), module.forward) for module in filter(is_touched, self._modules)],
             [own.get(name) for own, name in self._settings],
+            [(*layer.weight_function, *layer.bias_function) for layer in self._with_functions],
             list(map(type, self._modules)),
             [cls.forward for cls in self._classes],
         )

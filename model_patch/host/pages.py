@@ -10,6 +10,7 @@ import torch
 from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
 
+from ...kernels.operation import ceil_div
 from ..settings import KEY
 from .memory import loaded_patchers
 from .types import Patcher
@@ -62,7 +63,7 @@ class Pages:
 
     def hold(self, size: int) -> Tensor | None:
         """At least `size` bytes, or None if the card has no room for them."""
-        count = max(-(-size // PAGE), self._held)
+        count = max(ceil_div(size, PAGE), self._held)
         self._range.prioritize()  # which also lifts the ceiling that an eviction has set
         signature = self._range.fault(self._range.base_addr, count * PAGE)
         if signature is None:

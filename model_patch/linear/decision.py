@@ -1,18 +1,16 @@
 """One frozen decision for each linear layer: which module runs, in what arithmetic, and why not in a faster one."""
 
-import math
 from dataclasses import dataclass, replace
 
 from ...kernels.backend import Refusal
 from ...kernels.formats import FP8_TYPES, ROTATION_GROUP, Format, LowRank
-from ..host.gguf import weight_type
 from ..host.layers import has_bias, stored_dtype
 from ..host.modules import is_plain
 from ..host.residency import Source
 from ..host.types import Layer
 from .formats import recognise
 from .formats.converted import Converted, Copy
-from .formats.gguf import OWN_PATCHES, Gguf, type_refusal
+from .formats.gguf import OWN_PATCHES, type_refusal
 from .formats.protocol import Role, Use, WeightFormat
 from .policy import Policy
 
@@ -74,8 +72,8 @@ class Decision:
     @property
     def is_stale(self) -> bool:
         """Whether a hook, a forward or a class of another pack's has come to the layer since, or gone."""
-        packed = isinstance(self.format, Gguf) and weight_type(self.original) == self.format.type
-        return (self.why_called is REPLACED) == (is_plain(self.original, ("",)) if packed else is_plain(self.original))
+        own_format = self.format if self.copy is None else None  # only ComfyUI's own layers are ever copied
+        return (self.why_called is REPLACED) == (own_format.is_plain if own_format else is_plain)(self.original)
 
     def with_copy(self, copy: Copy) -> "Decision":
         converted = replace(self, format=Converted(copy.format), copy=copy, input_format=copy.format)
@@ -87,42 +85,37 @@ class Decision:
 
     def patched_at_each_call(self, policy: Policy) -> "Decision":
         """ComfyUI then hands over 16-bit weights, so quantising the input would only lose precision."""
-        if isinstance(self.format, Gguf) and self.role is not Role.MODULATION and not self.why_called:
-            why_16_bit = OWN_PATCHES if _wants_8_bits(policy, self.role) else None
+        wanted = self.role.wants_8_bits(policy.mode)
+        if self.format and self.format.is_packed and self.role is not Role.MODULATION and not self.why_called:
+            why_16_bit = OWN_PATCHES if wanted else None
             return Decision(self.original, self.role, self.format, why_called=OWN_PATCHES, why_16_bit=why_16_bit)
         if self.copy is not None or self.input_format is None:
             return self
-        return replace(self, input_format=None, why_16_bit=REPATCHED if _wants_8_bits(policy, self.role) else None)
+        return replace(self, input_format=None, why_16_bit=REPATCHED if wanted else None)
 
 
 def decide(policy: Policy, layer: Layer, role: Role, patched: bool, dynamic: bool) -> Decision:
     """`patched` says that ComfyUI adds a LoRA or another patch to the weights, and `dynamic` how it loads them."""
-    format, wanted = recognise(layer, dynamic), _wants_8_bits(policy, role)
+    format, wanted = recognise(layer, dynamic), role.wants_8_bits(policy.mode)
     why_called = type_refusal(layer) or FOREIGN if format is None else _why_called(policy, layer, format, dynamic)
     if why_called or format is None or policy.stock_arithmetic or policy.card is None:
         why_16_bit = policy.why_no_kernels or why_called if wanted else None
         return Decision(layer, role, format, why_called=why_called, why_16_bit=why_16_bit)
 
     input_format, needs_copy = format.choose(Use(policy.mode, role, patched, policy.card))
-    if isinstance(format, Gguf):  # it needs no copy, and no patch is ever rounded into it
-        packed = Decision(layer, role, format, math.prod(format.shape(layer)), few_rows=not role.many_rows)
-        return replace(packed, input_format=input_format, rounds_to_8_bits=bool(input_format))
     eight_bit = format.dtype.itemsize == 1
+    patch_is_rounded = patched and eight_bit and not format.is_packed
     # On a 16-bit weight cuBLAS is as fast as our kernel, which gains only by joining layers or by keeping rows apart.
     pays = eight_bit or role is Role.MODULATION or (role is Role.TEXT_QKV and policy.fuse_text_qkv)
-    rounds = bool(input_format or format.stock_input or (patched and eight_bit))
-    size = layer.in_features * layer.out_features * format.dtype.itemsize
+    rounds = bool(input_format or format.stock_input or patch_is_rounded)
+    size = format.size(layer)
     decision = Decision(layer, role, format, size, few_rows=pays and not role.many_rows, rounds_to_8_bits=rounds)
     if needs_copy:
         wants_copy = None if layer.in_features % ROTATION_GROUP else input_format
         return replace(decision, wants_copy=wants_copy, why_16_bit=REPATCHED if wanted else None)
     # Stock rounds a streamed layer's LoRA only if it multiplies in 8 bits. To round others would lose to stock.
     keeps_lora = not format.stock_input or (policy.mode == "8bit" and format.dtype in FP8_TYPES)
-    return replace(decision, input_format=input_format, lora_in_16_bits=patched and eight_bit and keeps_lora)
-
-
-def _wants_8_bits(policy: Policy, role: Role) -> bool:
-    return policy.mode == "8bit" and role is Role.IMAGE
+    return replace(decision, input_format=input_format, lora_in_16_bits=patch_is_rounded and keeps_lora)
 
 
 def _why_called(policy: Policy, layer: Layer, format: WeightFormat, dynamic: bool) -> Refusal | None:
@@ -130,7 +123,7 @@ def _why_called(policy: Policy, layer: Layer, format: WeightFormat, dynamic: boo
         return REPLACED
     if policy.stock_arithmetic and not format.stock_is_dense:
         return AS_STOCK
-    if isinstance(format, Gguf):  # it is unpacked into the model's type
+    if format.is_packed:
         return None
     types = [format.dtype, *([stored_dtype(layer, "bias", dynamic)] if has_bias(layer) else [])]
     return OTHER_TYPE if any(dtype != policy.dtype and dtype.itemsize > 1 for dtype in types) else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.formats import RANK_STEP, Format, LowRank, rotate
+from ...kernels.operation import ceil_div
 from ..graphs.buffer import Buffer
 from ..host import loras, memory, patchers
 from ..host.cloning import memo
@@ -169,4 +170,4 @@ def _scales_of(slot: _Slot) -> list[float]:
 
 
 def _rounded(count: int, step: int) -> int:
-    return -(-count // step) * step
+    return ceil_div(count, step) * step

@@ -10,7 +10,7 @@ import torch
 
 from ...kernels.backend import Refusal
 from ..host import patchers
-from ..host.layers import has_functions
+from ..host.layers import has_foreign_functions, has_functions
 from ..host.load_order import is_placed_by_another_pack
 from ..host.modules import is_touched, layer_at
 from ..host.types import Layer, Patcher, Transformer
@@ -35,6 +35,8 @@ class Plan:
     def decision(self, patcher: Patcher, name: str, layer: Layer, role: Role) -> Decision:
         """Loading swaps in a MODEL's object patches, and hooks can come at any time. Such a layer is decided anew."""
         decision = self.decisions.get(name)
+        if decision and decision.copy is not None and has_foreign_functions(decision.original):
+            decision = None  # the copy was made without them
         if decision is None or decision.original is not layer or decision.is_stale:
             decision = decide(self.policy, layer, role, patchers.is_patched(patcher, name), dynamic=False)
         return decision.patched_at_each_call(self.policy) if decision.format and has_functions(layer) else decision

@@ -44,7 +44,7 @@ class RunContext:
         self.is_checking = False
 
         if self.policy.stock_arithmetic:
-            report.leave_out(["fused_gelu", "attention"], "it goes with the native kernels", overrule=False)
+            report.leave_out(["fused_gelu", "attention"], "it needs our kernels, which do not run here", overrule=False)
         elif self.policy.card and not self.policy.card.hopper:
             report.leave_out(["attention"], "ComfyUI's own back end is kept; others are measured on Hopper cards only")
 

@@ -8,7 +8,6 @@ from ..host.patchers import is_repatched
 from ..host.residency import evict
 from ..host.types import Layer, Patcher
 from ..linear.decision import Decision
-from ..linear.formats.gguf import Gguf
 from ..linear.formats.protocol import Role
 from ..linear.plan import Plan
 
@@ -49,7 +48,7 @@ def _place_packed(patcher: Patcher, plan: Plan) -> Placement:
     packed = [
         decision
         for name, decision in plan.decisions.items()
-        if isinstance(decision.format, Gguf) and decision.size and not gguf.has_baked_patch(patcher, name)
+        if decision.format and decision.format.is_packed and decision.size and not gguf.has_baked_patch(patcher, name)
     ]
     modulation = [decision for decision in packed if decision.role is Role.MODULATION]
     if not packed or not load_order.can_order(patcher) or _workflow_fits(patcher, patcher.model_size()):

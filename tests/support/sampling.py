@@ -50,6 +50,14 @@ def sample(
     return nodes.common_ksampler(patcher, seed, steps, cfg, sampler, "simple", positive, negative, latent)[0]["samples"]
 
 
+def before_each_pass(patcher, action):
+    def wrapper(apply_model, call):
+        action(call["cond_or_uncond"])
+        return apply_model(call["input"], call["timestep"], **call["c"])
+
+    patcher.set_model_unet_function_wrapper(wrapper)
+
+
 def states(patcher):
     return {name: feature["state"] for name, feature in last_status(patcher)["features"].items()}
 

@@ -56,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
         ExitStack() as running,
     ):
         tabled = options.vram or options.cases
-        count = len(table.jobs(options)) if tabled else 1
+        count = 1 + len(table.jobs(options)) if tabled else 1
         servers = [running.enter_context(Server(log=None if index else log)) for index in range(count)]
         for (kind, file), server in product(_write_files(Path(folder), example, options), servers):
             server.add_model(kind, file)

@@ -18,21 +18,34 @@ Table = dict[str, dict[str, float]]  # by row, then by contender
 
 
 def measure(example: Json, options: argparse.Namespace, servers: Sequence[Server]) -> Table:
-    """Each of `jobs` gets a server that has run nothing, which is stopped afterwards."""
+    """The first server fills the kernel cache. Each of `jobs` then gets one that has run nothing."""
     from ..bench.card import Card
 
     table: Table = {}
     for server in servers:
         server.client.get("/queue")  # waits for it, as a server that is starting would disturb the timing
-    for (contender, on_bf16), server in zip(jobs(options), servers, strict=True):
+
+    def session_on(server: Server, contender: str, on_bf16: bool) -> Session:
         job = examples.with_inputs(example, "QwenFastLoader", unet_name=BF16_FILE) if on_bf16 else example
-        session = Session(server, job, contender, not options.no_encoder)
+        return Session(server, job, contender, not options.no_encoder)
+
+    compiler, *fresh = servers
+    for contender, on_bf16 in jobs(options):
+        if contender != STOCK:
+            session_on(compiler, contender, on_bf16).prompt()
+    _stop(compiler)
+    for (contender, on_bf16), server in zip(jobs(options), fresh, strict=True):
+        session = session_on(server, contender, on_bf16)
         for name, figure in cases.restart(session, " on a bf16 file") if on_bf16 else rows(session, Card(), options):
             table.setdefault(name, {})[contender] = figure
             print(f"{contender}, {name}: {figure}", flush=True)
-        server.process.kill()
-        server.process.wait()
+        _stop(server)
     return table
+
+
+def _stop(server: Server) -> None:
+    server.process.kill()
+    server.process.wait()
 
 
 def jobs(options: argparse.Namespace) -> list[tuple[str, bool]]:

@@ -2,15 +2,25 @@
 
 from contextlib import AbstractContextManager
 
+import torch
 from torch import Tensor
 
 from ....kernels.formats import Weight
-from ...host import layers
+from ...host import layers, modules
 from ...host.types import Layer
 from ..matmul import Matmuls, Product
 
 
 class ComfyLayer:
+    dtype: torch.dtype
+    is_packed = False
+
+    def size(self, layer: Layer) -> int:
+        return layer.in_features * layer.out_features * self.dtype.itemsize
+
+    def is_plain(self, layer: Layer) -> bool:
+        return modules.is_plain(layer)
+
     def tensors(self, layer: Layer) -> list[Tensor]:
         return layers.own_tensors(layer)
 

@@ -35,6 +35,7 @@ class Converted:
     format: Format
     stock_input = None
     stock_is_dense = False
+    is_packed = False
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "Converted | None":
@@ -43,6 +44,12 @@ class Converted:
     @property
     def dtype(self) -> torch.dtype:
         return self.format.dtype
+
+    def size(self, layer: Layer) -> int:
+        return layer.weight.nbytes
+
+    def is_plain(self, layer: Layer) -> bool:
+        return True  # no other pack knows of it
 
     def choose(self, use: Use) -> Choice:
         return Choice(self.format)

@@ -1,5 +1,6 @@
 """Weights of a GGUF file, behind the user's own loader node. Each is unpacked into the arena before its product."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from ....kernels.formats import Format, Weight
 from ....kernels.gguf_types import COLUMNS, PACKINGS, Packing
 from ....kernels.unpack import unpack
 from ....kernels.unpack_rotated import unpack_rotated
-from ...host import gguf
+from ...host import gguf, modules
 from ...host.layers import has_functions
 from ...host.types import Layer
 from ..matmul import Matmuls, Product
@@ -31,6 +32,7 @@ class Gguf:
     dtype = torch.uint8
     stock_input = None
     stock_is_dense = False  # loaders differ in how they round while they unpack
+    is_packed = True
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "Gguf | None":
@@ -47,6 +49,13 @@ class Gguf:
     def shape(self, layer: Layer) -> tuple[int, int]:
         """In bytes."""
         return layer.out_features, layer.in_features // self.packing.values * self.packing.size
+
+    def size(self, layer: Layer) -> int:
+        return math.prod(self.shape(layer))
+
+    def is_plain(self, layer: Layer) -> bool:
+        """Its class is another pack's, and has a type only if it is one that we know."""
+        return gguf.weight_type(layer) == self.type and modules.is_plain(layer, ("",))
 
     def choose(self, use: Use) -> Choice:
         return Choice(Format.ROTATED_INT8 if use.wants_8_bits else None)

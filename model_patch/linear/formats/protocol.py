@@ -26,6 +26,9 @@ class Role(Enum):
     def many_rows(self) -> bool:
         return self in (Role.IMAGE, Role.FRAGILE)
 
+    def wants_8_bits(self, mode: str) -> bool:
+        return mode == "8bit" and self is Role.IMAGE
+
 
 class Use(NamedTuple):
     """How a layer is used in mode `fast` or `8bit`, on a card that runs our kernels."""
@@ -37,7 +40,7 @@ class Use(NamedTuple):
 
     @property
     def wants_8_bits(self) -> bool:
-        return self.mode == "8bit" and self.role is Role.IMAGE
+        return self.role.wants_8_bits(self.mode)
 
 
 class Choice(NamedTuple):
@@ -63,6 +66,16 @@ class WeightFormat(Protocol):
     @property
     def stock_is_dense(self) -> bool:
         """Whether stock only casts the weight and calls `F.linear`, which we can do to the bit."""
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether another pack's loader holds it as bytes, which are unpacked to the model's type and never patched."""
+
+    def size(self, layer: Layer) -> int:
+        """Of the weight on the card, in bytes."""
+
+    def is_plain(self, layer: Layer) -> bool:
+        """Whether calling the layer would do what we do in its place, and no more."""
 
     def choose(self, use: Use) -> Choice: ...
 

@@ -8,7 +8,8 @@ import comfy.sd
 import comfy.utils
 import pytest
 import torch
-from sampling import HEADS, assert_fast_path, moded, model, sample, states
+from kernel_cases import error
+from sampling import HEADS, assert_fast_path, before_each_pass, moded, model, sample, states
 
 from qwen_fast.kernels.backend import Card
 from qwen_fast.model_patch.host import memory
@@ -68,6 +69,25 @@ def test_without_the_ram_the_result_is_fast_s_and_the_status_says_so(monkeypatch
     assert_fast_path(ours)
     assert states(ours)["gemm_8bit"] == "fallback"
     assert "RAM" in last_status(ours)["features"]["gemm_8bit"]["reason"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("passes_with_it", [([0], [1]), ([0],)])
+def test_a_copy_is_not_used_while_its_layer_has_a_weight_function(passes_with_it):
+    stock, job = model(1), {"cfg": 3.0}
+    plain, layer = sample(stock, **job), stock.model.diffusion_model.transformer_blocks[0].img_mlp.net[2]
+    ours = moded(stock, "8bit")
+    rounding = error(sample(ours, **job), plain)
+
+    def switch(passes):
+        layer.weight_function = [lambda weight: 4 * weight] if passes in passes_with_it else []
+
+    before_each_pass(stock, switch)
+    ours, expected = moded(stock, "8bit"), sample(stock, **job)
+    assert error(plain, expected) > 4 * rounding
+    assert error(sample(ours, **job), expected) < error(plain, expected) / 4
+    assert_fast_path(ours, graphs=False)
+    assert states(ours)["gemm_8bit"] == "fallback"
 
 
 @pytest.mark.parametrize(("limit", "expected"), [("1000", 400), ("max", None)])

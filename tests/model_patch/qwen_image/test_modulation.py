@@ -4,7 +4,7 @@ import pytest
 import torch
 from comparing import assert_differs, assert_matches, narrow
 from kernel_cases import ON_GPU
-from sampling import BRIEF, assert_fast_path, moded, model, sample
+from sampling import BRIEF, assert_fast_path, before_each_pass, moded, model, sample
 
 from qwen_fast.model_patch.qwen_image.modulation import Modulation
 from qwen_fast.model_patch.runtime import table
@@ -16,14 +16,6 @@ JOB = BRIEF | {"steps": 2 if ON_GPU else 1}
 
 def layer_of(patcher):
     return patcher.model.diffusion_model.transformer_blocks[0].img_mod[1]
-
-
-def before_each_pass(patcher, action):
-    def wrapper(apply_model, call):
-        action(call["cond_or_uncond"])
-        return apply_model(call["input"], call["timestep"], **call["c"])
-
-    patcher.set_model_unet_function_wrapper(wrapper)
 
 
 @modes
