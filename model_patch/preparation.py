@@ -1,6 +1,6 @@
 """What is settled before ComfyUI loads the model for a run: which LoRAs it leaves out, the plan, and the placement."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ from .families import family_of
 from .host import load_order, loras, overrides, pages, patchers, sampling
 from .host.loras import Taken
 from .host.reloading import loading_once
+from .host.staging import staging_in_order
 from .host.types import Guider, Patcher, Transformer
 from .linear.decision import NO_RAM
 from .linear.loras import take_out
@@ -51,14 +52,25 @@ def prepare(settings: Settings, guider: Guider, run: ExitStack, report: Report) 
         if saved := card.placement.modulation_bytes:
             report.note(f"Modulation weights stay off the card, which saves {saved / 1e9:.1f} GB.")
             run.enter_context(overrides.smaller_by(patcher, saved))
-        if ordered := card.placement.ordered:
-            run.enter_context(load_order.loading_in_order(patcher, ordered, card.placement.off_card, _to_come(card)))
+        for override in _loading_block_by_block(patcher, card):
+            run.enter_context(override)
     copies = [card.plan.copies.patcher for card in prepared.values() if card.plan.copies]
     for patcher in (sampled, *copies):
         run.enter_context(loading_once(patcher))
     if copies:
         run.enter_context(overrides.loaded_with(sampled, copies))
     return prepared
+
+
+def _loading_block_by_block(patcher: Patcher, card: Prepared) -> Iterator[overrides.Override]:
+    """So that the blocks on the card are whole, and can replay graphs."""
+    ordered, copies = card.placement.ordered, card.plan.copies
+    if ordered and not patcher.is_dynamic():
+        yield load_order.loading_in_order(patcher, ordered, card.placement.off_card, _to_come(card))
+    elif ordered:
+        yield staging_in_order(patcher, list(ordered))
+        if copies:
+            yield staging_in_order(copies.patcher, list(copies.layers.values()))
 
 
 def _to_come(card: Prepared) -> int:

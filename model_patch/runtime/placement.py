@@ -19,7 +19,7 @@ USUAL_ENCODER = 9 * GIB  # it may not have run yet, but it will as soon as the p
 class Placement(NamedTuple):
     off_card: tuple[Layer, ...] = ()
     modulation_bytes: int = 0  # how much of that is modulation
-    ordered: Mapping[Layer, int] | None = None  # without dynamic VRAM: the other layers and their sizes, block by block
+    ordered: Mapping[Layer, int] | None = None  # if they may not all fit: the others and their sizes, block by block
 
 
 def place(patcher: Patcher, plan: Plan) -> Placement:
@@ -32,12 +32,13 @@ def place(patcher: Patcher, plan: Plan) -> Placement:
     replaced = [decision for decision in decisions if decision.copy is not None]
     modulation = [decision for decision in decisions if decision.role is Role.MODULATION]
     weights = patcher.model_size() - _size(replaced) + (plan.copies.patcher.model_size() if plan.copies else 0)
-    if _workflow_fits(patcher, weights):
+    fits = _workflow_fits(patcher, weights)
+    if fits:
         # ComfyUI rounds its patches into a resident fp8 layer, and not into one that streams.
         modulation = [decision for decision in modulation if decision.lora_in_16_bits and plan.policy.mode == "8bit"]
     off_card = tuple(decision.original for decision in (*replaced, *modulation))
     evict(patcher, off_card)
-    return Placement(off_card, _size(modulation))
+    return Placement(off_card, _size(modulation), None if fits else _in_order(decisions))
 
 
 def _place_packed(patcher: Patcher, plan: Plan) -> Placement:
@@ -53,8 +54,11 @@ def _place_packed(patcher: Patcher, plan: Plan) -> Placement:
     modulation = [decision for decision in packed if decision.role is Role.MODULATION]
     if not packed or not load_order.can_order(patcher) or _workflow_fits(patcher, patcher.model_size()):
         return Placement()
-    ordered = {decision.original: decision.size for decision in packed if decision.role is not Role.MODULATION}
-    return Placement(tuple(decision.original for decision in modulation), _size(modulation), ordered)
+    return Placement(tuple(decision.original for decision in modulation), _size(modulation), _in_order(packed))
+
+
+def _in_order(decisions: Iterable[Decision]) -> dict[Layer, int]:
+    return {decision.original: decision.size for decision in decisions if decision.role is not Role.MODULATION}
 
 
 def _workflow_fits(patcher: Patcher, weights: int) -> bool:

@@ -13,6 +13,7 @@ from offloading import DYNAMIC, room_for
 from sampling import NATIVE, assert_fast_path, moded, sample, states, text
 from stock_nodes import lora_file, with_lora
 
+from qwen_fast.model_patch.host import memory
 from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION
@@ -115,6 +116,41 @@ def test_resident_blocks_replay_while_others_stream(mode):
         assert_streamed(ours)
     status = last_status(ours)
     assert 0 < status["graphs"]["replays"] < status["blocks"]["pack"], status
+
+
+@pytest.mark.gpu
+@dynamic_only
+@pytest.mark.parametrize(("mode", "format"), [("fast", "fp8"), ("8bit", "fp8"), ("8bit", "bf16")])
+def test_on_a_small_card_the_first_blocks_are_whole(monkeypatch, mode, format):
+    """In ComfyUI's own order, this share holds modulation and some of the MLPs."""
+    resident = sample(moded(load(format=format), mode))
+    monkeypatch.setattr(memory, "room", lambda device: 0)
+    with room_for(0.65):
+        ours = moded(load(format=format), mode)
+        assert torch.equal(sample(ours), resident)
+        assert_streamed(ours)
+    assert last_status(ours)["graphs"]["replays"] > 0
+
+
+@pytest.mark.gpu
+@dynamic_only
+def test_a_model_that_stock_has_staged_is_put_in_order_once(monkeypatch):
+    def addresses():
+        return [block.get_submodule(name)._v[1] for block in blocks for name in ("attn.to_q", "img_mlp.net.2")]
+
+    stock = load()
+    blocks, ours = stock.model.diffusion_model.transformer_blocks, moded(stock)
+    sample(stock)  # on Hopper, stock's first run in a process differs from its repeats
+    expected = sample(stock), sample(ours)
+    assert addresses() != sorted(addresses())
+    monkeypatch.setattr(memory, "room", lambda device: 0)
+    assert torch.equal(sample(ours), expected[1])
+    ordered = addresses()
+    assert ordered == sorted(ordered)
+    assert torch.equal(sample(stock), expected[0])
+    assert torch.equal(sample(ours), expected[1])
+    assert_fast_path(ours)
+    assert addresses() == ordered
 
 
 @pytest.mark.parametrize("mode", MODES)
