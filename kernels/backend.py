@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .cards import Card as Card
+
 try:
     import triton as triton
     from triton import language
@@ -33,19 +35,6 @@ class Refusal(NamedTuple):
 
 class KernelError(RuntimeError):
     """Triton could not build or start a kernel. Nothing was written."""
-
-
-class Card(NamedTuple):
-    capability: tuple[int, int]
-    processors: int
-
-    @property
-    def hopper(self) -> bool:
-        return self.capability[0] == 9
-
-    @property
-    def fp8(self) -> bool:
-        return self.capability >= (8, 9)
 
 
 @functools.cache

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from torch import Tensor
 
 from . import epilogue
 from .backend import Card, Refusal, card, descriptor, jit, launch, tl
+from .cards import Tile
 from .epilogue import finish, gelu_tanh
 from .formats import Quantized, Weight, as_bits
 from .operation import Operation, ceil_div, half_refusal, rows_refusal
@@ -15,18 +14,8 @@ from .operation import Operation, ceil_div, half_refusal, rows_refusal
 RANKS = 64  # of a LoRA, in one product
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    tma: bool  # one program stays on each processor, fed by Hopper's tensor memory accelerator
-
-
 def tile_for(gpu: Card) -> Tile:
-    """A table, not a timing: the same card always adds up in the same order. Consumer cards share 99 KiB."""
-    return Tile(128, 256, 128, 8, 3, True) if gpu.hopper else Tile(128, 128, 64, 4, 4, False)
+    return gpu.kind.tile
 
 
 def reference(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:
