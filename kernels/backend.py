@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
+from . import advice
 from .cards import Card as Card
 
+import_error: Exception | None = None
 try:
     import triton as triton
     from triton import language
-except Exception:  # A broken install raises more than ImportError.
+
+    TRITON = advice.minor_version(triton.__version__)
+except Exception as error:  # A broken install raises more than ImportError.
     triton = language = None
+    TRITON, import_error = (), error
 
 tl: Any = language
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-OLDEST_TRITON = (3, 5)
+OLDEST_TRITON = (3, 4)
+SCALED_DOT_SINCE = (3, 6)
 OLDEST_CARD = (8, 0)
 PTX = None if tl is None else tl.constexpr(not INTERPRETED)  # whether kernels may hold inline assembly
-TRITON_PACKAGE = "triton-windows" if sys.platform == "win32" else "triton"
 
 
 class Refusal(NamedTuple):
@@ -39,10 +44,16 @@ class KernelError(RuntimeError):
 
 @functools.cache
 def card(device: torch.device) -> Card:
+    """The card that Triton compiles for. With `TRITON_OVERRIDE_ARCH=sm86`, a newer one runs an RTX 30's kernels."""
     if device.type != "cuda":  # Triton's interpreter
-        return Card((8, 9), 4)
+        return Card(simulated_capability() or (8, 9), 4)
     properties = torch.cuda.get_device_properties(device)
-    return Card((properties.major, properties.minor), properties.multi_processor_count)
+    return Card(simulated_capability() or (properties.major, properties.minor), properties.multi_processor_count)
+
+
+def simulated_capability() -> tuple[int, int] | None:
+    named = re.fullmatch(r"sm(\d+)", os.environ.get("TRITON_OVERRIDE_ARCH", ""))
+    return divmod(int(named[1]), 10) if named else None
 
 
 def vendor_refusal(device: torch.device) -> Refusal | None:
@@ -62,12 +73,22 @@ def device_refusal(device: torch.device) -> Refusal | None:
     major, minor = card(device).capability
     if (major, minor) < OLDEST_CARD:
         return Refusal(f"this card is sm_{major}{minor}, and the kernels need sm_80 (RTX 30 series) or newer")
-    install = f"In ComfyUI's Python, install the {TRITON_PACKAGE} release that matches your PyTorch."
+    return _triton_refusal()
+
+
+def _triton_refusal() -> Refusal | None:
     if triton is None:
-        return Refusal("Triton is not installed, or does not import", install)
-    if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
-        return Refusal(f"Triton {triton.__version__} is older than 3.5", "Update PyTorch and Triton together.")
+        if import_error is None or (isinstance(import_error, ModuleNotFoundError) and import_error.name == "triton"):
+            return Refusal("Triton is not installed", advice.install())
+        return Refusal(f"Triton does not import ({advice.cause(import_error)})", advice.for_import(import_error))
+    if TRITON < OLDEST_TRITON:
+        return Refusal("Triton {} is older than {}.{}".format(triton.__version__, *OLDEST_TRITON), advice.install())
     return None
+
+
+def fp8_dot(gpu: Card) -> str | None:
+    """The card's `fp8_dot`, if this Triton has it. An older one multiplies in 16 bits instead."""
+    return None if gpu.kind.fp8_dot == "scaled" and TRITON < SCALED_DOT_SINCE else gpu.kind.fp8_dot
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -78,11 +99,8 @@ def is_out_of_memory(error: Exception) -> bool:
 def build_refusal(error: KernelError) -> Refusal:
     if type(error.__cause__).__name__ == "OutOfResources":
         return Refusal(f"a kernel does not fit this card ({error})")
-    return Refusal(
-        f"Triton could not compile or launch a kernel ({error})",
-        "Triton needs a C compiler and Python's headers. On Linux, install gcc and python3-dev. "
-        "In portable ComfyUI for Windows, add Python's include and libs folders to python_embeded.",
-    )
+    fix = advice.for_build(error.__cause__ or error, triton.__version__)
+    return Refusal(f"Triton could not compile or launch a kernel ({error})", fix)
 
 
 def jit(*lengths: str) -> Callable[[Callable[..., Any]], Any]:
@@ -91,7 +109,7 @@ def jit(*lengths: str) -> Callable[[Callable[..., Any]], Any]:
 
 
 def descriptor(tensor: torch.Tensor, *tile: int) -> Any:
-    """Lets a kernel move tiles with Hopper's tensor memory accelerator, which reads zeros past the edge."""
+    """Lets a kernel move tiles with the tensor memory accelerator, which reads zeros past the edge."""
     from triton.tools.tensor_descriptor import TensorDescriptor
 
     return TensorDescriptor.from_tensor(tensor, list(tile))
@@ -106,5 +124,4 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
             raise torch.OutOfMemoryError(str(error)) from error
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise  # the capture may be at fault, and the kernel is tried again without one
-        last_line = (str(error).strip().splitlines() or [""])[-1]
-        raise KernelError(f"{type(error).__name__}: {last_line[:200]}") from error
+        raise KernelError(advice.cause(error)) from error

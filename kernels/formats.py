@@ -109,6 +109,18 @@ def decode(stored: tl.tensor) -> tl.tensor:
 
 
 @jit()
+def unprefetched(tile: tl.tensor) -> tl.tensor:
+    """An 8-bit operand of `tl.dot`, unchanged and at no cost, but out of sight of Triton's prefetch pass.
+
+    From Triton 3.8 on, that pass carries such operands round the loop a byte to a register, and spills. It follows an
+    operand only through steps that have one input, so this one has two.
+    """
+    if PTX:
+        tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [tile, tile], tile.dtype, True, 4)
+    return tile
+
+
+@jit()
 def decode_as(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`decode`, then a cast. The usual case works on two values at once, since it bounds the text stream's speed."""
     if PTX and stored.dtype == tl.int8 and dtype == tl.bfloat16:

@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from torch import Tensor
 
 from . import epilogue
-from .backend import Card, Refusal, card, descriptor, jit, launch, tl
+from .backend import Card, Refusal, card, descriptor, fp8_dot, jit, launch, tl
 from .cards import Tile
 from .epilogue import finish, gelu_tanh
-from .formats import Quantized, Weight, as_bits
+from .formats import Quantized, Weight, as_bits, unprefetched
 from .operation import Operation, ceil_div, half_refusal, rows_refusal
 
 RANKS = 64  # of a LoRA, in one product
 
 
-def tile_for(gpu: Card) -> Tile:
-    return gpu.kind.tile
+class Tuned(NamedTuple):
+    """The int8 product's tiles on one card."""
+
+    plain: Tile
+    with_lora: Tile
+
+
+TUNED: dict[Card, Tuned] = {}
+
+
+def tile_for(gpu: Card, weight: Weight) -> Tile:
+    """Another tile may add up fp8 in another order, so that product always takes the table's."""
+    tuned = None if weight.data.is_floating_point() else TUNED.get(gpu)
+    if tuned is None:
+        return gpu.kind.tiles[0]
+    return tuned.plain if weight.lora is None else tuned.with_lora
 
 
 def reference(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:
@@ -39,11 +55,12 @@ def _gemm_8bit(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, x_scale: tl.tensor, weight_scale: tl.tensor, bias: tl.tensor,
     projected: tl.tensor, up: tl.tensor, rank: tl.tensor,
     x_row: tl.tensor, out_row: tl.tensor, rows: tl.tensor, width: tl.tensor, depth: tl.tensor,
-    ROW_SCALES: tl.constexpr, GELU: tl.constexpr, INTEGER: tl.constexpr, TMA: tl.constexpr, OVERLAP: tl.constexpr,
+    ROW_SCALES: tl.constexpr, GELU: tl.constexpr, INTEGER: tl.constexpr, SCALED_DOT: tl.constexpr,
+    TMA: tl.constexpr, OVERLAP: tl.constexpr, TILE_STAGES: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, RANKS: tl.constexpr,
 ) -> None:  # fmt: skip
     down, across = tl.cdiv(rows, ROWS), width // COLUMNS
-    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=OVERLAP):
+    for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), num_stages=TILE_STAGES, flatten=OVERLAP):
         # Tiles go down bands of eight, so that those in flight share their operands in the L2 cache.
         band = tile // (8 * across) * 8
         height = tl.minimum(down - band, 8)
@@ -57,9 +74,13 @@ def _gemm_8bit(
                 tokens, matrix = x.load([top, step * DEPTH]), weight.load([left, step * DEPTH]).T
             else:
                 along = step * DEPTH + tl.arange(0, DEPTH)
-                tokens = tl.load(x + row.to(tl.int64) * x_row + along[None, :], row < rows, 0.0)
+                tokens = unprefetched(tl.load(x + row.to(tl.int64) * x_row + along[None, :], row < rows, 0.0))
                 matrix = tl.load(weight + column * depth + along[:, None])
-            total = tl.dot(tokens, matrix, total, out_dtype=total.dtype)
+            if SCALED_DOT:  # each 32 values have a scale, whose code 127 means 1
+                ones = tl.full((ROWS, DEPTH // 32), 127, tl.uint8), tl.full((COLUMNS, DEPTH // 32), 127, tl.uint8)
+                total = tl.dot_scaled(tokens, ones[0], "e4m3", matrix, ones[1], "e4m3", total)
+            else:
+                total = tl.dot(tokens, matrix, total, out_dtype=total.dtype)
         result = finish(total, tl.load(x_scale + row, row < rows), weight_scale, bias, column, ROW_SCALES)
         if up is not None:
             for start in tl.range(0, rank, RANKS, num_stages=1):
@@ -75,13 +96,17 @@ def _gemm_8bit(
 
 
 def native(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:
-    gpu = card(out.device)
-    tile = tile_for(gpu)
+    multiply(tile_for(card(out.device), weight), x, weight, out, gelu)
+
+
+def multiply(tile: Tile, x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:
+    gpu, integer = card(out.device), not x.data.is_floating_point()
     rows, (width, depth) = out.shape[1], weight.data.shape
     tiles = ceil_div(rows, tile.rows) * (width // tile.columns)
     up, projected, rank = (weight.lora.up, weight.lora.projected, weight.lora.rank) if weight.lora else (None, None, 0)
     # Triton can overlap a tile's end with the next one's start, but a second product there slows the whole loop.
-    overlap = tile.tma and weight.lora is None
+    overlap = tile.resident and weight.lora is None
+    tile_stages = 1 if tile.tma and not tile.resident else None  # or the result gets shared memory of its own
     for item, (tokens, scales, result) in enumerate(zip(x.data, x.scale, out, strict=True)):
         operands = (tokens, weight.data, result)
         if tile.tma:
@@ -91,11 +116,11 @@ def native(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> Non
                 descriptor(result, tile.rows, tile.columns),
             )
         launch(
-            _gemm_8bit, (min(tiles, gpu.processors) if tile.tma else tiles,), *operands,
+            _gemm_8bit, (min(tiles, gpu.processors) if tile.resident else tiles,), *operands,
             scales, weight.scale, as_bits(weight.bias), None if projected is None else projected[item], up, rank,
             tokens.stride(0), result.stride(0), rows, width, depth,
-            epilogue.has_row_scales(weight), gelu, not tokens.dtype.is_floating_point, tile.tma,
-            overlap, *tile[:3], RANKS,
+            epilogue.has_row_scales(weight), gelu, integer, not integer and fp8_dot(gpu) == "scaled",
+            tile.tma, overlap, tile_stages, *tile[:3], RANKS,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 

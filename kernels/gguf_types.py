@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .backend import Refusal, jit, tl
+from .formats import decode
 
 COLUMNS = 256  # rows must be a multiple of this, which is the longest block
 
@@ -64,6 +65,11 @@ PACKINGS = {
         Packing("Q6_K", 256, 210, (Plane(0, 4, 64), Plane(128, 2, 32)), zero=32, step_at=208),
     )
 }
+
+
+def plain_packing(dtype: torch.dtype) -> Packing:
+    """For a weight of ordinary numbers, whatever file it is from."""
+    return Packing("plain", 1, dtype.itemsize, dtype=dtype)
 
 
 def packed_refusal(stored: Tensor, packing: Packing) -> Refusal | None:
@@ -210,7 +216,7 @@ def load_eights(
     Joining keeps all eight in one thread, which so reads their scales once and stores them in one piece.
     """
     if VALUES == 1:
-        values = tl.load(tl.expand_dims(row + column, -1) + tl.arange(0, 8)).to(tl.float32)
+        values = decode(tl.load(tl.expand_dims(row + column, -1) + tl.arange(0, 8))).to(tl.float32)
     else:
         block, first = row + column // VALUES * (SIZE // 2), column % VALUES
         words = _levels(block, first, TYPE)

@@ -1,4 +1,4 @@
-"""The card, the versions and what each kernel would do, for a bug report. It holds no path and no file name."""
+"""The card, the versions and what each kernel would do, for a bug report. Only a fix may hold a path: Python's."""
 
 import contextlib
 import importlib
@@ -109,8 +109,10 @@ def _notes(device: torch.device, native: bool, probed: bool, misfit: Refusal | N
             if probed
             else "No kernel was tried. `qwen-fast doctor` also checks that Triton can compile."
         )
-        if not backend.card(device).fp8:
-            notes.append("This card has no fp8 tensor cores, so mode 8bit computes in int8.")
+        card = backend.card(device)
+        notes.append(f"The card's class is {card.kind.name}, so mode 8bit computes in {card.kind.product}.")
+        if backend.simulated_capability():
+            notes.append(f"TRITON_OVERRIDE_ARCH is set, so the kernels are those of sm_{card.architecture}.")
     if misfit is None and (reason := support.loader_failure()):
         notes.append(f"Files are read by Load Diffusion Model: {reason}. {support.FIX}")
     return notes

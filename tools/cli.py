@@ -9,6 +9,7 @@ from . import demo, doctor, install
 from .bench import command as bench
 from .bench21 import command as bench21
 from .bench_example import command as bench_example
+from .binaries import command as binaries
 from .host import ToolError
 from .soak import command as soak
 
@@ -18,6 +19,7 @@ COMMANDS = {
     "soak": soak,
     "bench-2.1": bench21,
     "bench-example": bench_example,
+    "binaries": binaries,
     "doctor": doctor,
     "install": install,
 }

@@ -93,8 +93,8 @@ class Recorder:
                 graph.capture_end()
             except RuntimeError:
                 # An invalidated capture leaves the allocator and the random generator believing that it goes on.
-                with contextlib.suppress(RuntimeError):
-                    torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+                with contextlib.suppress(RuntimeError, AttributeError):
+                    _stop_allocating_to_pool(self._device.index, self._pool)
                 with contextlib.suppress(RuntimeError):
                     torch.zeros(1, device=self._device)  # takes CUDA's pending error
                 with contextlib.suppress(RuntimeError):
@@ -109,6 +109,13 @@ class Recorder:
         # Under cudaMallocAsync the driver keeps what graphs allocated until it is told otherwise.
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         driver.cuDeviceGraphMemTrim(self._device.index)
+
+
+def _stop_allocating_to_pool(device: int, pool: tuple[int, int]) -> None:
+    try:
+        torch._C._cuda_endAllocateToPool(device, pool)
+    except AttributeError:  # its name up to PyTorch 2.7
+        torch._C._cuda_endAllocateCurrentStreamToPool(device, pool)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

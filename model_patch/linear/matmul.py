@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...kernels import backend
 from ...kernels.dispatch import Dispatcher
 from ...kernels.formats import FP8_TYPES, Format, Quantized, Weight, rotate
 from ...kernels.gemm_8bit import gemm_8bit
@@ -49,7 +50,7 @@ class Matmuls:
             self.ops.run(text_linear, x, [self.projected(x, weight, out.dtype, True, product.slot)], [out], gelu)
         elif self._stock_arithmetic:
             self._as_stock(x, weight, out, gelu)
-        elif gelu and weight.bias is not None and out.is_cuda:  # only cuBLASLt's GELU is the tanh form
+        elif gelu and weight.bias is not None and _fuses_gelu(out.device):
             self.ops.call(_addmm_gelu, x, weight.data, weight.bias, out)
             self._report.count("fused_gelu")
         else:
@@ -94,6 +95,11 @@ class Matmuls:
             deliver(product, out, gelu)
         else:
             self.ops.call(_linear, x, weight, out, gelu)
+
+
+def _fuses_gelu(device: torch.device) -> bool:
+    """Only cuBLASLt's GELU is the tanh form."""
+    return device.type == "cuda" and backend.card(device).kind.fused_gelu
 
 
 def _in_16_bits(product: Product) -> Tensor:

@@ -1,108 +1,51 @@
-"""Every kernel builds for every supported card, fits its shared memory, and needs no rebuild for a new length."""
-
-import sys
+"""Each kernel's heaviest variant, as a binary for the cards that most users have. `./run binaries` covers the rest."""
 
 import pytest
-import torch
 
 from qwen_fast.kernels import backend
-from qwen_fast.kernels.attention import attention
-from qwen_fast.kernels.backend import Card
-from qwen_fast.kernels.formats import Format, LowRank, Quantized, Weight
-from qwen_fast.kernels.gemm_8bit import gemm_8bit
-from qwen_fast.kernels.gguf_types import PACKINGS
-from qwen_fast.kernels.low_rank import project_down
-from qwen_fast.kernels.norm_modulate import norm_modulate
-from qwen_fast.kernels.qk_norm_rope import HeadNorms, Prefix, Rope, qk_norm_rope
-from qwen_fast.kernels.quantize import quantize
-from qwen_fast.kernels.residual_gate import Gated, residual_gate
-from qwen_fast.kernels.swiglu import swiglu
-from qwen_fast.kernels.text_linear import text_linear, text_qkv
-from qwen_fast.kernels.unpack import unpack
-from qwen_fast.kernels.unpack_rotated import unpack_rotated
-from qwen_fast.kernels.upcast import upcast
+from qwen_fast.tools.binaries import review
+from qwen_fast.tools.binaries.compiler import launched_kernels
+from qwen_fast.tools.binaries.sass import Code
+from qwen_fast.tools.binaries.variants import variants
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(backend.INTERPRETED, reason="the interpreter compiles nothing")
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
-WIDTH = 3072
 
 
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype)
+def heaviest(gpu, rows=64):
+    return [variant for variant in variants(gpu, rows) if variant.heaviest]
 
 
-def launch_all(rows, gpu):
-    x, row = empty(1, rows, WIDTH), empty(1, 1, WIDTH)
-    matrix, bias, scales = empty(WIDTH, WIDTH), empty(WIDTH), empty(WIDTH, dtype=torch.float32)
-    plain_fp8 = Weight(matrix.view(torch.float8_e4m3fn)[:, :WIDTH].contiguous(), bias.to(torch.float8_e4m3fn))
-    norms = HeadNorms(empty(128), empty(128), 1e-6)
-    residual_gate.native(x, Gated(x, row), x)
-    norm_modulate.native(x, row, row, 1e-6, x, Gated(x, row, True))
-    qk_norm_rope.native(x, x, norms, Rope(empty(1, rows, 64, 2, 2), half_fma=True))
-    qk_norm_rope.native(x, x, norms, Rope(empty(1, rows, 64, 2, 2, dtype=torch.float32)), Prefix(x, x, x, x))
-    swiglu.native(x, x, x)
-    text_qkv.native(x, [Weight(matrix, bias)] * 3, [x] * 3)
-    text_linear.native(x, [plain_fp8], [x], True)
-    upcast.native(plain_fp8, matrix)
-    lora = LowRank(empty(64, WIDTH), empty(WIDTH, 64), empty(64, dtype=torch.float32), empty(1, rows, 64))
-    project_down.native(x, lora, lora.projected)
-    text_linear.native(x, [plain_fp8._replace(lora=lora)], [x], True)
-    upcast.native(plain_fp8._replace(lora=lora), matrix)
-    if gpu.hopper:
-        attention.native(x, x, x, WIDTH // 128, x)
-    for format in [Format.ROTATED_INT8, Format.FP8][: 1 + gpu.fp8]:
-        tokens = Quantized(empty(1, rows, WIDTH, dtype=format.dtype), empty(1, rows, dtype=torch.float32), format)
-        weight = Weight(empty(WIDTH, WIDTH, dtype=format.dtype), bias, scales)
-        quantize.native(x, tokens)
-        norm_modulate.native(x, row, row, 1e-6, tokens)
-        gemm_8bit.native(tokens, weight, x, True)
-        project_down.native(tokens, lora, lora.projected)
-        gemm_8bit.native(tokens, weight._replace(lora=lora), x, True)
-        if format is Format.ROTATED_INT8:
-            text_qkv.native(tokens, [weight] * 3, [x] * 3)
-    # GGUF's types differ only in integer arithmetic, so the cards share them out.
-    share = list(SHARED_KIB).index(10 * gpu.capability[0] + gpu.capability[1])
-    for packing in list(PACKINGS.values())[share :: len(SHARED_KIB)]:
-        stored = empty(WIDTH, WIDTH // packing.values * packing.size, dtype=torch.uint8)
-        rotated = Quantized(empty(1, WIDTH, WIDTH, dtype=torch.int8), scales[None], Format.ROTATED_INT8)
-        unpack.native(Weight(stored, lora=lora if packing.values == 256 else None), packing, matrix)
-        unpack_rotated.native(stored, packing, rotated)
+@pytest.mark.parametrize("architecture", [86, 89, 90, 120])
+def test_no_inner_loop_spills_and_each_product_is_the_intended_one(architecture):
+    gpu = review.card_of(architecture)
+    reviews = {variant.name: review.review(variant, gpu) for variant in heaviest(gpu)}
+    assert {name: found.faults for name, found in reviews.items() if found.faults} == {}
+    assert launched_kernels() - {found.kernel for found in reviews.values()} == (
+        set() if gpu.hopper else {"_attention"}
+    )
 
 
-class Target:
-    """Stands in for Triton's CUDA driver: enough to compile for a card that is not here."""
-
-    def __init__(self, arch):
-        self.arch = arch
-
-    def get_current_device(self):
-        return f"sm_{self.arch}"
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return triton.backends.compiler.GPUTarget("cuda", self.arch, 32)
+@pytest.mark.parametrize("architecture", [86, 90])
+def test_a_new_length_needs_no_rebuild(architecture):
+    gpu = review.card_of(architecture)
+    built = {tuple(review.build(variant, gpu).hash for variant in heaviest(gpu, rows)) for rows in (64, 1, 6, 77, 6889)}
+    assert len(built) == 1
 
 
-@pytest.mark.parametrize("arch", SHARED_KIB)
-def test_kernels_build_once_and_fit(monkeypatch, arch):
-    gpu, built = Card(divmod(arch, 10), 80), {}
+SUM, SLOW_SUM = "IMMA.16832.S8.S8.SAT R4, R8.ROW, R12.COL, R4", "HMMA.16816.F32 R4, R8, R12, R4"
 
-    def compile_only(kernel, grid, *args, **options):
-        compiled = kernel.warmup(*args, grid=grid, **options)
-        built[compiled.hash] = compiled
 
-    monkeypatch.setattr(triton.runtime.driver, "_active", Target(arch))
-    for name, module in sys.modules.items():
-        if name.startswith("qwen_fast.kernels.") and module is not backend:
-            monkeypatch.setattr(module, "launch", compile_only, raising=False)
-            monkeypatch.setattr(module, "card", lambda device: gpu, raising=False)
-    launch_all(64, gpu)
-    count = len(built)
-    assert count >= 12
-    assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_KIB[arch] * 1024 for kernel in built.values())
-    for rows in (1, 6, 77, 6889):
-        launch_all(rows, gpu)
-    assert len(built) == count
+@pytest.mark.parametrize(
+    ("body", "after", "faults"),
+    [
+        ([SUM, "NOP"], "STL [R1], R4", []),
+        ([SUM, "@P1 LDL.64 R8, [R1]"], "NOP", ["1 of its inner loop's 3 instructions are spills"]),
+        ([SUM, SLOW_SUM], "NOP", ["it multiplies with HMMA.16816.F32"]),
+        (["NOP", "NOP"], "NOP", [f"it has no {review.MMA['int8']}"]),
+    ],
+)
+def test_faults_are_told_from_harmless_code(body, after, faults):
+    lines = ["NOP", *body, "@P0 BRA 0x10", after, "BRA.U !UP0, 0x0", "EXIT"]
+    code = Code.parse("".join(f"   /*{16 * at:04x}*/   {line} ;  /* 0x00 */\n" for at, line in enumerate(lines)))
+    assert review.read(code, ("int8",), 86)[1] == faults

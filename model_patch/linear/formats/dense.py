@@ -29,7 +29,7 @@ class Dense(ComfyLayer):
     def choose(self, use: Use) -> Choice:
         if not use.wants_8_bits or self.protected:
             return Choice()
-        return Choice(Format.FP8 if use.card.fp8 else Format.ROTATED_INT8, copy=True)
+        return Choice(Format.FP8 if use.card.kind.product == "fp8" else Format.ROTATED_INT8, copy=True)
 
     def multiply(self, matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:
         multiply_in_16_bits(matmuls, product, layer, matmuls.widened(product, weight) if weight.lora else weight)

@@ -1,0 +1,107 @@
+"""Finds the fastest tile for the int8 product. Its sums are exact, so the choice changes no bit."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from .backend import KernelError, card
+from .cards import Tile
+from .formats import Format, LowRank, Quantized, Weight
+from .gemm_8bit import Tuned, multiply
+
+ROWS, WIDTH, HIDDEN, RANK = 4096, 3072, 12288, 64  # the 20B model at 1024 by 1024
+ROUNDS = 7
+MARGIN = 1.02  # a smaller lead may be noise
+SECONDS = 9.0  # for compiling, which leaves one for the timing
+Progress = Callable[[Sequence[Tile]], Iterable[Tile]]
+
+
+class Products:
+    """The six that a block's image stream computes, on noise."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, lora: bool) -> None:
+        self._generator = torch.Generator(device).manual_seed(0)  # the user's random state stays as it is
+        self._device, self._dtype = device, dtype
+        shapes = ((WIDTH, WIDTH), (HIDDEN, WIDTH), (WIDTH, HIDDEN))
+        square, *mlp = (self._operands(width, depth, lora) for width, depth in shapes)
+        self._calls = [*mlp, *[square] * 4]
+
+    def run(self, tile: Tile) -> None:
+        for operands in self._calls:
+            multiply(tile, *operands)
+
+    def sample(self, tile: Tile) -> Tensor:
+        """The result of one of them."""
+        x, weight, out = self._calls[-1]
+        multiply(tile, x, weight, out.zero_())
+        return out.clone()
+
+    def _operands(self, width: int, depth: int, lora: bool) -> tuple[Quantized, Weight, Tensor]:
+        tokens = Quantized(self._levels(1, ROWS, depth), self._noise(1, ROWS).float() / 256, Format.INT8)
+        weight = Weight(self._levels(width, depth), self._noise(width), self._noise(width).float() / 256)
+        if lora:
+            factors = self._noise(RANK, depth), self._noise(width, RANK), self._noise(RANK).float()
+            weight = weight._replace(lora=LowRank(*factors, self._noise(1, ROWS, RANK)))
+        return tokens, weight, torch.empty(1, ROWS, width, device=self._device, dtype=self._dtype)
+
+    def _noise(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device=self._device, dtype=self._dtype)
+
+    def _levels(self, *shape: int) -> Tensor:
+        return self._noise(*shape).mul_(32).clamp_(-127, 127).to(torch.int8)
+
+
+def tune(device: torch.device, dtype: torch.dtype, progress: Progress = iter) -> Tuned:
+    """Compiling takes most of the time, so only the winner without a LoRA gets to try with one."""
+    start, tiles = time.monotonic(), card(device).kind.tiles
+    plain = _race(Products(device, dtype, lora=False), progress(tiles), start + SECONDS * 2 / 3)
+    if plain == tiles[0]:
+        return Tuned(plain, plain)
+    return Tuned(plain, _race(Products(device, dtype, lora=True), progress([tiles[0], plain]), start + SECONDS))
+
+
+def _race(products: Products, tiles: Iterable[Tile], deadline: float) -> Tile:
+    """The first tile wins unless another is clearly faster."""
+    first, *rivals = entrants = _qualify(products, tiles, deadline)
+    if not rivals:
+        return first
+    rounds = [[milliseconds(products, tile) for tile in entrants] for _ in range(ROUNDS)]  # clocks drift, so in turn
+    times = dict(zip(entrants, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    return min(entrants, key=lambda tile: times[tile] * (1 if tile == first else MARGIN))
+
+
+def _qualify(products: Products, tiles: Iterable[Tile], deadline: float) -> list[Tile]:
+    """The first tile, and those that compile in time and give its bytes on this card."""
+    entrants: list[Tile] = []
+    expected, taken = None, 0.0
+    for tile in tiles:
+        start = time.monotonic()
+        if expected is None:
+            expected, entrants = products.sample(tile), [tile]
+        elif start + taken > deadline:
+            continue
+        elif _gives(products, tile, expected):
+            entrants.append(tile)
+        taken = time.monotonic() - start
+    return entrants
+
+
+def _gives(products: Products, tile: Tile, expected: Tensor) -> bool:
+    try:
+        return torch.equal(products.sample(tile), expected)
+    except KernelError:
+        return False
+
+
+def milliseconds(products: Products, tile: Tile) -> float:
+    """The first pass keeps the card busy while the second is launched."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    products.run(tile)
+    start.record()
+    products.run(tile)
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end))

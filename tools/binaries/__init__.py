@@ -1,0 +1,1 @@
+"""Compiles the kernels for cards that are not here, and reads their machine code."""
