@@ -14,6 +14,7 @@ from .linear.decision import NO_RAM
 from .linear.loras import take_out
 from .linear.plan import Plan, plan_for
 from .linear.policy import Policy
+from .linear.tuning import tune_for
 from .report.counters import Report
 from .runtime.family import Family
 from .runtime.placement import GIB, Placement, place
@@ -94,6 +95,7 @@ def _prepare_card(
     if patcher is not sampled:
         patchers.restore_modules(patcher)
     plan = plan_for(patcher, sampled, _policy(settings, patcher), family.roles)
+    tune_for(plan, patcher.load_device)
     if patcher.is_dynamic() and not plan.policy.stock_arithmetic:
         ours = [patcher, *([plan.copies.patcher] if plan.copies else [])]
         run.callback(lambda: pages.keep_before_encoders(ours, state.pages_worth_keeping))

@@ -1,6 +1,7 @@
 """Starts ComfyUI inside the test process, and holds the fixtures that several test folders share.
 
 `QWEN_FAST_TEST_FLAGS` gives ComfyUI more command-line flags, here and in the shared server.
+`TRITON_OVERRIDE_ARCH=sm86` runs an older card's kernels on this one (docs/cards.md).
 """
 
 import importlib.util
@@ -38,7 +39,8 @@ def why_no_gpu():
 
 
 def pytest_report_header():
-    return describe_host()
+    simulated = os.environ.get("TRITON_OVERRIDE_ARCH")
+    return describe_host() + (f", with the kernels of an {simulated} card" if simulated else "")
 
 
 def pytest_collection_modifyitems(config, items):

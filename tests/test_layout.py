@@ -29,7 +29,7 @@ tools.host tools.recipe21
 tools.arguments tools.seeded
 tools.server
 tools.bench
-tools.bench21 tools.bench_example tools.demo tools.doctor tools.install tools.soak
+tools.bench21 tools.bench_example tools.binaries tools.demo tools.doctor tools.install tools.soak
 tools.cli
 """
 LEVEL = {part: level for level, line in enumerate(LEVELS.splitlines()) for part in line.split()}
@@ -37,7 +37,7 @@ FILES = [file for folder in ("kernels", "model_patch", "nodes", "tools") for fil
 TREES = {".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_text("utf-8")) for file in FILES}
 COMFYUI = ("comfy", "comfy_aimdo", "comfy_kitchen", "comfy_api", "nodes", "folder_paths", "server")
 NOT_COMFYUIS = {"_replace", "_fields", "_asdict", "_C", "_addmm_activation", "_cuda_endAllocateToPool"}
-NOT_COMFYUIS |= {"_scaled_dot_product_cudnn_attention"}
+NOT_COMFYUIS |= {"_scaled_dot_product_cudnn_attention", "_cuda_endAllocateCurrentStreamToPool"}
 
 
 def part_of(module):

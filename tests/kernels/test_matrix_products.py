@@ -1,11 +1,12 @@
 import pytest
 import torch
-from kernel_cases import HALVES, ON_GPU, error, noise, poisoned, quantized, quantized_weight, run_native
+from kernel_cases import DEVICE, HALVES, ON_GPU, error, noise, poisoned, quantized, quantized_weight, run_native
 
 from qwen_fast.kernels import gemm_8bit as gemm_module
-from qwen_fast.kernels.backend import Card
+from qwen_fast.kernels.backend import card
+from qwen_fast.kernels.cards import HOPPER, SMALL
 from qwen_fast.kernels.formats import FP8_TYPES, Format, LowRank, Quantized, Weight
-from qwen_fast.kernels.gemm_8bit import gemm_8bit
+from qwen_fast.kernels.gemm_8bit import gemm_8bit, multiply
 from qwen_fast.kernels.low_rank import project_down
 from qwen_fast.kernels.text_linear import text_linear, text_qkv
 from qwen_fast.kernels.upcast import upcast
@@ -67,11 +68,7 @@ def test_text_qkv_refuses_layers_of_different_formats():
 
 @pytest.mark.parametrize("gelu", [False, True])
 @pytest.mark.parametrize("format", [Format.FP8, Format.ROTATED_INT8])
-@pytest.mark.parametrize("tiles", ["this card's", "a consumer card's"])
-def test_gemm_8bit_matches_the_exact_product(monkeypatch, tiles, format, gelu):
-    if tiles == "a consumer card's":
-        tile = gemm_module.tile_for(Card((8, 9), 128))
-        monkeypatch.setattr(gemm_module, "tile_for", lambda *_: tile)
+def test_gemm_8bit_matches_the_exact_product(format, gelu):
     dtype, rows = HALVES[-1], 1157 if ON_GPU else 131
     x = quantized(noise(2, rows, WIDTH), format)
     weight, joint = quantized_weight(*dense(dtype)[:2], format), poisoned(2, rows + 7, WIDTH, dtype=dtype)
@@ -81,6 +78,7 @@ def test_gemm_8bit_matches_the_exact_product(monkeypatch, tiles, format, gelu):
     assert joint[:, -1].isnan().all()
 
 
+@pytest.mark.skipif(not card(DEVICE).fp8, reason="needs sm_89 or newer")
 def test_gemm_8bit_takes_a_plain_fp8_layer_and_gives_zero_rows_the_bias():
     dtype = HALVES[-1]
     x, out = noise(1, 5, WIDTH), poisoned(1, 5, WIDTH, dtype=dtype)
@@ -112,16 +110,40 @@ def projected(x, weight, lora, parts):
 
 @pytest.mark.parametrize("rank", [16, 64, 80])
 @pytest.mark.parametrize("format", [Format.FP8, Format.ROTATED_INT8])
-@pytest.mark.parametrize("tiles", ["this card's", "a consumer card's"] if ON_GPU else ["this card's"])
-def test_gemm_8bit_adds_a_lora_before_gelu(monkeypatch, tiles, format, rank):
-    if tiles == "a consumer card's":
-        tile = gemm_module.tile_for(Card((8, 9), 128))
-        monkeypatch.setattr(gemm_module, "tile_for", lambda *_: tile)
+def test_gemm_8bit_adds_a_lora_before_gelu(format, rank):
     dtype, rows = HALVES[-1], 1157 if ON_GPU else 131
     x, out = quantized(noise(2, rows, WIDTH), format), poisoned(2, rows, WIDTH, dtype=dtype)
     weight, merged = projected(x, quantized_weight(*dense(dtype)[:2], format), lora_of(rank, dtype), 1)
     run_native(gemm_8bit, x, weight, out, True)
     assert error(out, exact(x, merged, True)) < max(rounding(dtype), 2e-3)
+
+
+@pytest.mark.parametrize(("rank", "gelu"), [(0, False), (0, True), (80, False), (80, True)])
+@pytest.mark.parametrize("tiles", [card(DEVICE).kind.tiles] if ON_GPU else [SMALL, HOPPER])
+def test_every_int8_tile_gives_the_same_bytes(tiles, rank, gelu):
+    """Tuning may choose any of them."""
+    dtype, rows = HALVES[-1], 1157 if ON_GPU else 261
+    x = quantized(noise(1, rows, WIDTH), Format.ROTATED_INT8)
+    weight = merged = quantized_weight(*dense(dtype)[:2], x.format)
+    if rank:
+        weight, merged = projected(x, weight, lora_of(rank, dtype), 1)
+    outs = poisoned(len(tiles), 1, rows + 1, WIDTH, dtype=dtype)
+    for tile, out in zip(tiles, outs, strict=True):
+        multiply(tile, x, weight, out[:, :rows], gelu)
+        assert torch.equal(out[:, :rows], outs[0, :, :rows]), tile
+    assert error(outs[0, :, :rows], exact(x, merged, gelu)) < max(rounding(dtype), 2e-3)
+    assert outs[:, :, rows].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", [Format.FP8])
+def test_the_rtx_50_s_scaled_product_has_unit_scales(monkeypatch, format):
+    """Other cards run it too, in 16 bits."""
+    monkeypatch.setattr(gemm_module, "fp8_dot", lambda gpu: "scaled")
+    x, out = quantized(noise(1, 131, WIDTH), format), poisoned(1, 131, WIDTH, dtype=torch.bfloat16)
+    weight = quantized_weight(*dense(out.dtype)[:2], format)
+    multiply(SMALL[0], x, weight, out)
+    assert error(out, exact(x, weight)) < rounding(out.dtype)
 
 
 def test_text_qkv_adds_each_layer_s_own_lora_and_changes_no_bit_by_joining_them():

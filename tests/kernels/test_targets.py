@@ -21,9 +21,8 @@ def test_no_inner_loop_spills_and_each_product_is_the_intended_one(architecture)
     gpu = review.card_of(architecture)
     reviews = {variant.name: review.review(variant, gpu) for variant in heaviest(gpu)}
     assert {name: found.faults for name, found in reviews.items() if found.faults} == {}
-    assert launched_kernels() - {found.kernel for found in reviews.values()} == (
-        set() if gpu.hopper else {"_attention"}
-    )
+    without_variant = launched_kernels() - {found.kernel for found in reviews.values()}
+    assert without_variant == (set() if gpu.hopper else {"_attention"})
 
 
 @pytest.mark.parametrize("architecture", [86, 90])
@@ -46,6 +45,6 @@ SUM, SLOW_SUM = "IMMA.16832.S8.S8.SAT R4, R8.ROW, R12.COL, R4", "HMMA.16816.F32 
     ],
 )
 def test_faults_are_told_from_harmless_code(body, after, faults):
-    lines = ["NOP", *body, "@P0 BRA 0x10", after, "BRA.U !UP0, 0x0", "EXIT"]
-    code = Code.parse("".join(f"   /*{16 * at:04x}*/   {line} ;  /* 0x00 */\n" for at, line in enumerate(lines)))
+    lines = [".L_x_0:", "NOP", ".L_x_1:", *body, "@P0 BRA `(.L_x_1)", after, "BRA.U !UP0, `(.L_x_0)", "EXIT"]
+    code = Code.parse("\n".join(line if line.endswith(":") else f"   /*0a10*/   {line} ;" for line in lines))
     assert review.read(code, ("int8",), 86)[1] == faults

@@ -1,4 +1,4 @@
-"""GGUF's types, against the `gguf` package."""
+"""GGUF's types, against the `gguf` package, and fp8 weights."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ from kernel_cases import (
     DEVICE,
     HALVES,
     ON_GPU,
+    QUANTISING_ERROR,
     empty_quantized,
     error,
     noise,
@@ -14,10 +15,10 @@ from kernel_cases import (
     run_native,
 )
 
-from qwen_fast.kernels.formats import Format, LowRank, Weight, rotate
-from qwen_fast.kernels.gguf_types import PACKINGS, unpacked
+from qwen_fast.kernels.formats import FP8_TYPES, Format, LowRank, Weight, rotate
+from qwen_fast.kernels.gguf_types import PACKINGS, plain_packing, unpacked
 from qwen_fast.kernels.unpack import unpack
-from qwen_fast.kernels.unpack_rotated import unpack_rotated
+from qwen_fast.kernels.unpack_rotated import unpack_fp8, unpack_rotated
 
 gguf = pytest.importorskip("gguf")
 every_type = pytest.mark.parametrize("packing", PACKINGS.values(), ids=PACKINGS)
@@ -96,3 +97,28 @@ def test_rows_that_are_no_whole_tiles_are_refused():
     assert unpack_rotated.refusal(stored, packing, empty_quantized((1, 64, 96), Format.ROTATED_INT8))
     unpack.reference(Weight(stored), packing, out)
     assert torch.equal(out, values.half())
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("dtype", "scales"), [(FP8_TYPES[0], 0), (FP8_TYPES[0], 1), (FP8_TYPES[1], 3), (torch.float16, 0)], ids=str
+)
+def test_an_fp8_weight_is_rotated_with_its_scale(dtype, scales):
+    width = 12288 if ON_GPU and scales == 1 else 768
+    weight = Weight(noise(3, width, dtype=dtype, scale=20), None, noise(scales).float() if scales else None)
+    out = empty_quantized((1, 3, width), Format.ROTATED_INT8)
+    run_native(unpack_fp8, weight.data.view(torch.uint8), plain_packing(dtype), out, weight.scale)
+    assert error(rotate(out.widened())[0], weight.widened()) < QUANTISING_ERROR[out.format]
+    expected = empty_quantized((1, 3, width), Format.ROTATED_INT8)
+    unpack_fp8.reference(weight.data.view(torch.uint8), plain_packing(dtype), expected, weight.scale)
+    torch.testing.assert_close(out.scale, expected.scale, rtol=1e-5, atol=0)
+    assert (out.data.int() - expected.data.int()).abs().max() <= 1
+
+
+@pytest.mark.kernels
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_nan_in_an_fp8_weight_is_not_lost_in_int8():
+    stored, out = noise(2, 256, dtype=FP8_TYPES[0]).view(torch.uint8), empty_quantized((1, 2, 256), Format.ROTATED_INT8)
+    stored[1, 7] = 0x7F
+    run_native(unpack_fp8, stored, plain_packing(FP8_TYPES[0]), out)
+    assert out.scale.isfinite().tolist() == [[True, False]]

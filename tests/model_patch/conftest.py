@@ -8,7 +8,7 @@ from kernel_cases import INTERPRETED
 
 from qwen_fast.kernels import upcast
 from qwen_fast.model_patch.graphs import store
-from qwen_fast.model_patch.linear.formats import gguf
+from qwen_fast.model_patch.linear.formats import fp8, gguf
 from qwen_fast.model_patch.qwen_image import buffers
 from qwen_fast.model_patch.runtime import context
 
@@ -31,8 +31,8 @@ def _in_the_interpreter(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _gguf_by_reference_in_the_interpreter(monkeypatch):
+def _unpacking_by_reference_in_the_interpreter(monkeypatch):
     """It would take minutes to unpack a block's weights. Those kernels have tests of their own."""
-    for name in ("unpack", "unpack_rotated") if INTERPRETED else ():
-        operation = getattr(gguf, name)
-        monkeypatch.setattr(gguf, name, replace(operation, native=operation.reference))
+    for module, name in ((gguf, "unpack"), (gguf, "unpack_rotated"), (fp8, "unpack_fp8")) if INTERPRETED else ():
+        operation = getattr(module, name)
+        monkeypatch.setattr(module, name, replace(operation, native=operation.reference))

@@ -4,7 +4,7 @@ import comfy.sd
 import nodes
 import pytest
 import torch
-from kernel_cases import error
+from kernel_cases import DEVICE, error
 from sampling import BRIEF, HALF, HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.kernels import backend
@@ -45,10 +45,12 @@ def test_8bit_stays_near_fp32_on_the_same_weights(file, bound):
     assert_native(ours, "gemm_8bit", "quantize", "text_qkv")
 
 
-def test_8bit_takes_int8_on_a_card_without_fp8(monkeypatch):
-    monkeypatch.setattr(backend, "card", lambda device: backend.Card((8, 6), 4))
+@pytest.mark.skipif(not backend.card(DEVICE).fp8, reason="needs sm_89 or newer")
+def test_8bit_takes_the_other_product_on_another_class_of_card(monkeypatch):
+    takes_fp8 = backend.card(DEVICE).kind.product == "fp8"
+    monkeypatch.setattr(backend, "card", lambda device: backend.Card((8, 6) if takes_fp8 else (10, 0), 4))
     truth, ours = sample(model(1, dtype=torch.float32), **BRIEF), moded(model(1), "8bit")
-    assert measured(sample(ours, **BRIEF), truth) <= 0.0035
+    assert measured(sample(ours, **BRIEF), truth) <= (0.0035 if takes_fp8 else 0.007)
     assert_native(ours, "gemm_8bit", "quantize")
 
 

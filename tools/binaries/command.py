@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--cards", type=int, nargs="+", choices=(*ARCHITECTURES, 103), default=ARCHITECTURES, help="as in sm_86"
     )
     parser.add_argument("--only", default="", metavar="TEXT", help="just the variants that have this in their names")
+    parser.add_argument("--heaviest", action="store_true", help="just each kernel's heaviest variant")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -24,7 +25,9 @@ def run(options: argparse.Namespace) -> int:
         raise ToolError("This needs Triton, and TRITON_INTERPRET unset.")
     reviewed, failed, unseen = 0, 0, launched_kernels()
     for gpu in map(card_of, options.cards):
-        for variant in (variant for variant in variants(gpu) if options.only in variant.name):
+        for variant in variants(gpu):
+            if options.only not in variant.name or (options.heaviest and not variant.heaviest):
+                continue
             try:
                 kernel, loop, faults = review(variant, gpu)
             except Exception as error:

@@ -46,7 +46,7 @@ def launched_kernels() -> set[str]:
 
 @contextmanager
 def compiling_for(gpu: Card) -> Iterator[list[Any]]:
-    """Inside, each launch compiles its kernel and adds it to the list. Nothing runs, so the operands may be anywhere."""
+    """Inside, each launch compiles its kernel and adds it to the list. Nothing runs, so any tensors will do."""
     built: list[Any] = []
 
     def compile_only(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+\s+)?([\w.]+)([^;]*);", re.MULTILINE)
-TARGET = re.compile(r"0x([0-9a-f]+)\s*$")
+TARGET = re.compile(r"\.L_x_\d+")
+LINE = re.compile(rf"^(?:({TARGET.pattern}):|\s+/\*[0-9a-f]{{4,}}\*/\s+(?:@!?\w+\s+)?([\w.]+)(.*))", re.MULTILINE)
 TENSOR_CORE = re.compile(r"(UTC)?[HIQO]G?MMA\b")
 SPILL = re.compile(r"(LDL|STL)\b")
 
@@ -19,11 +19,17 @@ class Code(NamedTuple):
     @classmethod
     def parse(cls, listing: str) -> "Code":
         """A loop is whatever a branch jumps back over."""
-        lines = INSTRUCTION.findall(listing)
-        positions = {int(address, 16): position for position, (address, *_) in enumerate(lines)}
-        branches = [(end, TARGET.search(rest)) for end, (_, name, rest) in enumerate(lines) if name.startswith("BRA")]
-        spans = [range(positions[int(target[1], 16)], end + 1) for end, target in branches if target]
-        return cls([opcode for _, opcode, _ in lines], [span for span in spans if span])
+        opcodes: list[str] = []
+        labels, loops = {}, []
+        for label, opcode, operands in LINE.findall(listing):
+            if label:
+                labels[label] = len(opcodes)
+                continue
+            opcodes.append(opcode)
+            target = TARGET.search(operands) if opcode.startswith("BRA") else None
+            if target and target[0] in labels:
+                loops.append(range(labels[target[0]], len(opcodes)))
+        return cls(opcodes, loops)
 
     @property
     def products(self) -> set[str]:
@@ -51,5 +57,5 @@ def disassemble(cubin: bytes) -> Code:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "kernel.cubin")
         file.write_bytes(cubin)
-        command = [knobs.nvidia.cuobjdump.path, "-sass", str(file)]
+        command = [knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", str(file)]
         return Code.parse(subprocess.run(command, capture_output=True, text=True, check=True).stdout)

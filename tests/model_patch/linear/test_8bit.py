@@ -19,7 +19,7 @@ from qwen_fast.model_patch.linear.formats.protocol import Choice, Role, Use
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION, TEXT_QKV, seeded_lora
 
-ADA, AMPERE = Card((8, 9), 128), Card((8, 6), 82)
+HOPPER, AMPERE = Card((9, 0), 132), Card((8, 6), 82)
 # Of one forward through six blocks, against bf16 weights. Each is about a quarter above what an H100 gives.
 LARGEST_ERROR = {"bf16": 0.029, "fp8": 0.066, "fp8_scaled": 0.034, "int8_convrot": 0.014}
 LAYER = "transformer_blocks.1.attn.to_q"
@@ -41,15 +41,15 @@ def one_forward(patcher, **job):
 @pytest.mark.parametrize(
     ("stored", "role", "patched", "gpu", "expected"),
     [
-        (Dense(torch.bfloat16), Role.IMAGE, True, ADA, Choice(Format.FP8, copy=True)),
+        (Dense(torch.bfloat16), Role.IMAGE, True, HOPPER, Choice(Format.FP8, copy=True)),
         (Dense(torch.bfloat16), Role.IMAGE, False, AMPERE, Choice(Format.ROTATED_INT8, copy=True)),
-        (Dense(torch.bfloat16), Role.TEXT, True, ADA, Choice()),
-        (Dense(torch.bfloat16), Role.FRAGILE, False, ADA, Choice()),
-        (Fp8(), Role.IMAGE, False, ADA, Choice(Format.FP8)),
-        (Fp8(), Role.IMAGE, False, AMPERE, Choice(Format.ROTATED_INT8, copy=True)),
-        (Fp8(), Role.TEXT, False, ADA, Choice()),
-        (Fp8(), Role.TEXT, True, ADA, Choice(Format.ROTATED_INT8, copy=True)),
-        (Fp8(scaled=True, protected=True), Role.IMAGE, False, ADA, Choice()),
+        (Dense(torch.bfloat16), Role.TEXT, True, HOPPER, Choice()),
+        (Dense(torch.bfloat16), Role.FRAGILE, False, HOPPER, Choice()),
+        (Fp8(), Role.IMAGE, False, HOPPER, Choice(Format.FP8)),
+        (Fp8(), Role.IMAGE, False, AMPERE, Choice(Format.ROTATED_INT8)),
+        (Fp8(), Role.TEXT, False, HOPPER, Choice()),
+        (Fp8(), Role.TEXT, True, HOPPER, Choice(Format.ROTATED_INT8, copy=True)),
+        (Fp8(scaled=True, protected=True), Role.IMAGE, False, HOPPER, Choice()),
         (Int8(Format.ROTATED_INT8), Role.IMAGE, False, AMPERE, Choice(Format.ROTATED_INT8)),
     ],
 )
