@@ -8,8 +8,16 @@ from .kernel_status import QwenKernelStatus
 from .loader import QwenFastLoader
 from .sampler import QwenFastSampler
 from .speed_mode import QwenSpeedMode
+from .text_encoder import QwenFastTextEncoder
 
-NODES: list[Any] = [QwenFastLoader, QwenSpeedMode, QwenFastSampler, QwenKernelStatus, QwenSpeedCompare]
+NODES: list[Any] = [
+    QwenFastLoader,
+    QwenSpeedMode,
+    QwenFastSampler,
+    QwenKernelStatus,
+    QwenSpeedCompare,
+    QwenFastTextEncoder,
+]
 
 
 def v1_tables() -> dict[str, dict[str, Any]]:

@@ -32,6 +32,7 @@ def comparable(inputs):
         ("QwenFastSampler", "Qwen Fast Sampler", ["LATENT", "STRING"]),
         ("QwenKernelStatus", "Qwen Kernel Status", ["STRING"]),
         ("QwenSpeedCompare", "Qwen Speed Compare", ["IMAGE", "STRING"]),
+        ("QwenFastTextEncoder", "Qwen Fast Text Encoder", ["CLIP"]),
     ],
 )
 def test_names_and_outputs(info, node, shown, outputs):
@@ -80,4 +81,13 @@ def test_speed_compare_inputs(info):
     assert comparable(inputs["required"]) == [*comparable(nodes.KSampler.INPUT_TYPES()["required"]), ("vae", "VAE", {})]
     assert comparable(inputs["optional"]) == [
         (name, "BOOLEAN", {"default": True}) for name in ("try_exact", "try_fast", "try_8bit")
+    ]
+
+
+def test_text_encoder_inputs(info):
+    inputs = info["QwenFastTextEncoder"]["input"]
+    assert inputs.keys() == {"required"}
+    assert comparable(inputs["required"]) == [
+        ("clip", "CLIP", {}),
+        ("precision", ["exact", "fast"], {"default": "fast"}),
     ]
