@@ -1,8 +1,11 @@
 """Qwen Fast Text Encoder: a clone of any CLIP, in the chosen precision."""
 
+import logging
+
 from . import CATEGORY
 from .compat.api import io
 
+LOG = logging.getLogger(__name__)
 PRECISIONS = ("exact", "fast")
 
 
@@ -30,4 +33,14 @@ class QwenFastTextEncoder(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, clip: io.Clip.Type, precision: str) -> io.NodeOutput:
-        return io.NodeOutput(clip.clone())
+        if precision not in PRECISIONS:
+            raise ValueError(f"Qwen Fast has no precision {precision!r}. Choose one of: {', '.join(PRECISIONS)}.")
+        if clip is None:
+            raise ValueError("Qwen Fast Text Encoder got no CLIP. The checkpoint may hold no text encoder.")
+        try:
+            from ..model_patch.text_encoder.attach import with_precision
+
+            return io.NodeOutput(with_precision(clip, precision))
+        except Exception as error:  # A ComfyUI of another age, or another pack's CLIP, can still encode as it is.
+            LOG.warning("Qwen Fast: the text encoder is left as it is (%s: %s).", type(error).__name__, error)
+            return io.NodeOutput(clip)

@@ -22,6 +22,11 @@
 | patcher | `mmap_released`, on GGUF's             | one load                   | `left_in_the_file`         |
 | patcher | `_load_list`, `restore_loaded_backups` | one load                   | `no_layers_to_load`        |
 | model   | `named_buffers`                        | one load                   | `no_layers_to_load`        |
+| encoder | `encode_token_weights`                 | while its CLIP is loaded   | `encoding_replaced`        |
+| encoder | `preprocess_embed`                     | one encoding               | `pictures_read_by`         |
+| encoder | `forward`, on its blocks and embedding | one encoding               | `block_forwards`           |
+
+The patcher of a Qwen Fast Text Encoder's CLIP is our own clone, and keeps its `load` for good (`encoders.py`).
 """
 
 import logging
@@ -56,6 +61,14 @@ def _overriding(name: str, values: Iterable[tuple[object, object]]) -> Iterator[
 
 def block_forwards(forwards: Iterable[tuple[nn.Module, Callable[..., object]]]) -> Override:
     return _overriding("forward", forwards)
+
+
+def encoding_replaced(model: nn.Module, encode: Callable[..., object]) -> Override:
+    return _overriding("encode_token_weights", [(model, encode)])
+
+
+def pictures_read_by(network: nn.Module, preprocess: Callable[..., object]) -> Override:
+    return _overriding("preprocess_embed", [(network, preprocess)])
 
 
 def first_blocks_only(network: Transformer, count: int) -> Override:

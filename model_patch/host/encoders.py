@@ -1,0 +1,136 @@
+"""Where we join a CLIP. Its `clone()` keeps only what is on the patcher, so that is where everything goes."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import MethodType
+from typing import Any, Protocol, cast
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from comfy.patcher_extension import CallbacksMP, PatcherInjection
+from torch import Tensor, nn
+
+from ..settings import KEY
+from . import overrides
+from .cloning import instance_overrides
+from .layers import has_foreign_functions, has_functions, is_quantized, stored_dtype
+from .modules import ANY_PACKAGE, child, is_own_method, is_plain, replaced_in, source_of
+from .patchers import is_repatched
+from .reloading import loading_once
+from .types import Layer, Patcher
+
+Encoded = tuple[Any, ...]  # the conditioning, its pooled form, and perhaps a dictionary of what goes with it
+Encode = Callable[[Patcher, Callable[[], Encoded]], Encoded]  # gets the loaded patcher, and ComfyUI's own encoding
+
+_injected: WeakKeyDictionary[nn.Module, ExitStack] = WeakKeyDictionary()
+
+
+class Clip(Protocol):
+    patcher: Patcher
+
+    def clone(self) -> "Clip": ...
+
+
+def root(patcher: Patcher) -> nn.Module:
+    return cast(nn.Module, patcher.model)
+
+
+def lost_in(clone: Clip, clip: Clip) -> list[str]:
+    """What another pack has put on the CLIP or its patcher, and its clone lacks."""
+    subclass = [] if type(clone) is type(clip) else [type(clip).__name__]
+    methods = {name for name in vars(clip) if hasattr(type(clip), name)} - set(vars(clone))
+    return subclass + sorted(methods | set(instance_overrides(clip.patcher)) - set(instance_overrides(clone.patcher)))
+
+
+def wrap_encoding(patcher: Any, encode: Encode) -> None:
+    """For this patcher and its clones. It replaces any earlier one of ours.
+
+    ComfyUI injects when it loads a patcher, as it does before each encoding, and ejects before it loads a sibling.
+    """
+    patcher.set_injections(KEY, [PatcherInjection(inject=partial(_inject, encode), eject=_eject)])
+
+
+def _inject(encode: Encode, patcher: Patcher) -> None:
+    """The references are weak, since a cycle would keep the weights until a garbage collection."""
+    _eject(patcher)
+    model: Any = root(patcher)
+    loaded, owner, foreign = ref(patcher), ref(model), vars(model).get("encode_token_weights")
+
+    def encode_token_weights(*args: Any, **kwargs: Any) -> Encoded:
+        model, patcher = owner(), loaded()
+        stock = partial(foreign or MethodType(cast(Any, type(model)).encode_token_weights, model), *args, **kwargs)
+        return stock() if patcher is None else encode(patcher, stock)
+
+    _injected[model] = ExitStack()
+    _injected[model].enter_context(overrides.encoding_replaced(model, encode_token_weights))
+
+
+def _eject(patcher: Patcher) -> None:
+    if undo := _injected.pop(root(patcher), None):
+        undo.close()
+
+
+def spare_reloads(patcher: Patcher) -> None:
+    """For this patcher and its clones. ComfyUI's pass over all layers takes longer than our whole encoding."""
+    patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, KEY)
+    patcher.add_callback_with_key(CallbacksMP.ON_CLONE, KEY, lambda _, clone: _load_once(clone))
+    _load_once(patcher)
+
+
+def _load_once(patcher: Patcher) -> None:
+    reference = ref(patcher)
+
+    def load(*args: Any, **kwargs: Any) -> None:
+        own: Any = reference()
+        with overrides.load_replaced(own, MethodType(type(own).load, own)), loading_once(own):
+            own.load(*args, **kwargs)
+
+    if overrides.can_skip_layers(patcher) and "load" not in vars(patcher):
+        patcher.load = load
+
+
+def transformers(patcher: Patcher) -> dict[str, nn.Module]:
+    """The networks of a CLIP, by their names in its patches. Some CLIPs have several."""
+    found = {f"{name}.transformer": child(part, "transformer") for name, part in root(patcher).named_children()}
+    return {name: network for name, network in found.items() if network is not None}
+
+
+def has_vision(network: nn.Module) -> bool:
+    """Whether it is one of ComfyUI's Qwen encoders that read pictures."""
+    return child(network, "visual") is not None and type(network).__module__.startswith("comfy.text_encoders.")
+
+
+def sees_repeatably(patcher: Patcher, name: str, network: Any, preprocess: object) -> bool:
+    """Whether the vision tower's result depends on no more than the picture and the patcher's `patches_uuid`."""
+    if is_repatched(patcher) or any(key.startswith(name) for key in patcher.object_patches):
+        return False
+    helpers = getattr(source_of(network), "qwen_vl", None)
+    if helpers and replaced_in(helpers, "process_qwen2vl_images"):
+        return False
+    return is_own_method(network, "preprocess_embed", preprocess) and all(map(_is_repeatable, network.visual.modules()))
+
+
+def _is_repeatable(module: Any) -> bool:
+    if type(module) is nn.ModuleList:
+        return True
+    casts = hasattr(type(module), "weight_function")
+    return is_plain(module, ANY_PACKAGE) and not (casts and has_foreign_functions(module))
+
+
+def embedding_in_ram(patcher: Patcher, name: str, network: nn.Module) -> Layer | None:
+    """The table of tokens, if its copy in RAM holds just what ComfyUI would compute with."""
+    decoder = child(network, "model")
+    table: Any = decoder and child(decoder, "embed_tokens")
+    if type(table).__name__ != "Embedding" or not is_plain(table, ("comfy.ops",)) or table.max_norm is not None:
+        return None
+    if is_repatched(patcher) or f"{name}.model.embed_tokens.weight" in patcher.patches or has_functions(table):
+        return None
+    weight = table.weight
+    whole = weight.device.type == "cpu" and not is_quantized(weight) and weight.dtype.itemsize == 2
+    return cast(Layer, table) if whole and stored_dtype(table, "weight") == weight.dtype else None
+
+
+def look_up(table: Layer, tokens: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    """ComfyUI would bring the whole table to the card, an eighth of the encoder, for these few rows."""
+    return nn.functional.embedding(tokens.cpu(), table.weight).to(tokens.device).to(dtype=out_dtype)

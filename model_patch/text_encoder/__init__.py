@@ -1,0 +1,1 @@
+"""The fast text encoder. ComfyUI keeps its loops over the decoder and the vision tower, and we replace the block."""

@@ -1,0 +1,146 @@
+"""One encoding, from after ComfyUI has loaded the encoder until its report is in the conditioning."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels.backend import Refusal, is_out_of_memory
+from ..host import encoders, overrides
+from ..host.encoder_blocks import OTHER_ENCODER, Design, is_qwen25_vl
+from ..host.encoders import Encoded
+from ..host.sampling import is_cancel
+from ..host.types import Patcher
+from ..host.version import UPDATE, version_refusal
+from ..linear.plan import Plan
+from ..linear.policy import Policy
+from ..report.counters import BLOCK, Report
+from ..runtime.context import RunContext
+from ..runtime.state import ModelState, state_for
+from ..settings import Settings
+from .pictures import Pictures
+from .report import KEY, REMEMBERED, SEEN, summarise
+from .tower import Decoder, Tower, TowerRefusedError, Vision
+
+LOG = logging.getLogger(__name__)
+DTYPE = torch.bfloat16
+LARGEST_KEPT_ARENA = 96 * 2**20  # of buffers that ComfyUI cannot evict; the sampler needs the room
+
+_pictures: WeakKeyDictionary[nn.Module, Pictures] = WeakKeyDictionary()
+_logged: set[str] = set()
+
+
+def encode(precision: str, patcher: Patcher, stock: Callable[[], Encoded]) -> Encoded:
+    """`stock` is ComfyUI's own encoding. It runs with our parts in place, and again without any part that fails."""
+    refused: dict[Design, Refusal] = {}
+    while True:
+        report = Report()
+        try:
+            with ExitStack() as patches:
+                Encoding(precision, patcher, refused, report, patches).set_up()
+                encoded = stock()
+        except TowerRefusedError as error:
+            refused[error.design] = error.refusal
+            continue
+        except Exception as error:
+            if is_out_of_memory(error) or is_cancel(error):
+                raise
+            LOG.debug("Qwen Fast: the fast text encoder failed.", exc_info=error)
+            report = Report()
+            report.count(BLOCK, Refusal(f"the fast text encoder failed ({error!r})", UPDATE))
+            break
+        return _with_report(encoded, precision, report)
+    return _with_report(stock(), precision, report)  # if the input is at fault, stock raises its own error
+
+
+def _with_report(encoded: Encoded, precision: str, report: Report) -> Encoded:
+    summary = summarise(precision, report)
+    if summary["reason"] and summary["reason"] not in _logged:
+        _logged.add(summary["reason"])
+        LOG.warning("Qwen Fast: the text encoder fell back: %s. %s", summary["reason"], summary["fix"] or "")
+    extra = encoded[2] if len(encoded) > 2 else {}
+    return (*encoded[:2], {**extra, KEY: summary}, *encoded[3:])
+
+
+class Encoding:
+    """All that it changes in ComfyUI's objects is undone when `patches` closes."""
+
+    def __init__(
+        self, precision: str, patcher: Patcher, refused: dict[Design, Refusal], report: Report, patches: ExitStack
+    ) -> None:
+        self._precision, self._patcher, self._refused = precision, patcher, refused
+        self._report, self._patches = report, patches
+
+    def set_up(self) -> None:
+        networks = encoders.transformers(self._patcher)
+        context = self._context(networks) if self._precision == "fast" else None
+        for name, network in networks.items():
+            if table := encoders.embedding_in_ram(self._patcher, name, network):
+                self._patches.enter_context(overrides.block_forwards([(table, partial(encoders.look_up, table))]))
+            if encoders.has_vision(network):
+                see = partial(self._see, context, name, network, network.preprocess_embed)
+                self._patches.enter_context(overrides.pictures_read_by(network, see))
+            self._patches.enter_context(self._blocks_replaced(Decoder, context, name, network))
+
+    def _context(self, networks: dict[str, nn.Module]) -> RunContext | None:
+        """None if all blocks are left to stock."""
+        device = self._patcher.load_device
+        known = any(map(is_qwen25_vl, networks.values()))
+        policy = Policy.of(Settings(), device, DTYPE) if known else None
+        if refusal := OTHER_ENCODER if policy is None else policy.why_no_kernels or version_refusal():
+            self._report.count(BLOCK, refusal)
+            return None
+        assert policy is not None
+        state = state_for(encoders.root(self._patcher), device)
+        state.running = True
+        self._patches.callback(_finish, state)
+        state.graphs.verify()
+        return RunContext(self._patcher, Plan(policy, {}), state, self._report, lambda layer: None, several_cards=False)
+
+    def _is_fast(self, tower: type[Tower], context: RunContext | None, network: nn.Module) -> bool:
+        if refusal := self._refused.get(tower.design):
+            self._report.count(BLOCK, refusal)
+        return context is not None and is_qwen25_vl(network) and refusal is None
+
+    def _blocks_replaced(
+        self, tower: type[Tower], context: RunContext | None, name: str, network: nn.Module
+    ) -> overrides.Override:
+        fast = self._is_fast(tower, context, network)
+        return overrides.block_forwards(tower(context, name, network).forwards if context and fast else [])
+
+    def _see(
+        self,
+        context: RunContext | None,
+        name: str,
+        network: nn.Module,
+        stock: Any,
+        embed: dict[str, Any],
+        device: torch.device,
+    ) -> Any:
+        """Stands in for the network's `preprocess_embed`, which gives the tokens of one picture."""
+        pixels, pictures = embed.get("data"), _pictures.setdefault(network, Pictures())
+        settings = [(key, value) for key, value in embed.items() if key != "data"]
+        plain = isinstance(pixels, Tensor) and all(isinstance(value, str | int) for _, value in settings)
+        premises = (self._patcher.patches_uuid, self._is_fast(Vision, context, network), device, *settings)
+        repeatable = plain and encoders.sees_repeatably(self._patcher, name, network, stock)
+        if repeatable and (result := pictures.recall(premises, embed["data"])) is not None:
+            self._report.count(REMEMBERED)
+            return result
+        with self._blocks_replaced(Vision, context, name, network):
+            result = stock(embed, device=device)
+        self._report.count(SEEN)
+        if repeatable:
+            pictures.keep(premises, embed["data"], result)
+        return result
+
+
+def _finish(state: ModelState) -> None:
+    state.finish()
+    if state.arena.unevictable > LARGEST_KEPT_ARENA:
+        state.graphs.clear()
+        state.arena.clear()

@@ -1,0 +1,131 @@
+"""Precision exact, the memory of pictures, and how the node sits on a CLIP."""
+
+import gc
+import weakref
+
+import comfy.model_management
+import comfy.sd
+import pytest
+import torch
+from encoders import clip, edit, encode, network, ours, picture, with_lora
+
+from qwen_fast.model_patch.host import encoders
+from qwen_fast.model_patch.text_encoder import pictures
+from qwen_fast.model_patch.text_encoder.pictures import Pictures
+from qwen_fast.nodes.text_encoder import QwenFastTextEncoder
+
+
+@pytest.mark.parametrize("fp8", [True, False])
+def test_it_gives_stocks_bits_and_remembers_pictures(fp8):
+    stock = clip(fp8=fp8)
+    exact, (first, second) = ours(stock, "exact"), (picture(0), picture(1))
+    retouched = first.clone()
+    retouched[0, 40, 70, 1] += 2**-20
+    cases = [("", []), ("a", [first]), ("", [first.clone()]), ("b", [second, first]), ("a", [retouched])]
+    results = [encode(exact, *case) for case in cases]
+    assert [report["pictures"] for _, report in results] == [0, 1, 1, 2, 1]
+    assert [report["remembered"] for _, report in results] == [0, 0, 1, 1, 0]
+    for case, (values, report) in zip(cases, results, strict=True):
+        expected, none = encode(stock, *case)
+        assert torch.equal(values, expected)
+        assert (none, report["blocks"], report["reason"]) == (None, 0, None)
+
+
+def test_an_edits_negative_prompt_skips_the_vision_tower():
+    exact = ours(clip(), "exact")
+    assert [edit(exact, text, picture())[1]["remembered"] for text in ("make it snow", "")] == [0, 1]
+
+
+def test_a_picture_is_seen_anew_under_other_patches():
+    stock = clip()
+    exact = ours(stock, "exact")
+    plain, _ = encode(exact, "a", [picture()])
+    for load in (comfy.sd.load_lora_for_models, comfy.sd.load_bypass_lora_for_models):
+        values, report = encode(with_lora(exact, load=load), "a", [picture()])
+        assert report["remembered"] == 0
+        assert torch.equal(values, encode(with_lora(stock, load=load), "a", [picture()])[0])
+        assert not torch.equal(values, plain)
+
+
+def test_a_hooked_vision_tower_always_runs():
+    exact, calls = ours(clip(), "exact"), []
+    encode(exact, "a", [picture()])
+    network(exact).visual.merger.register_forward_hook(lambda *_: calls.append(None))
+    assert [encode(exact, "a", [picture()])[1]["remembered"] for _ in range(2)] == [0, 0]
+    assert len(calls) == 2
+
+
+def test_the_memory_is_bounded_and_hands_out_copies(monkeypatch):
+    memory, pixels = Pictures(), [torch.full((4,), float(value)) for value in range(pictures.MOST_PICTURES + 1)]
+    for one in pixels:
+        memory.keep("premises", one, (one, {"more": [one]}))
+        memory.recall("premises", pixels[0])[1]["more"][0].add_(1)
+    assert [memory.recall("premises", one) is None for one in pixels[:3]] == [False, True, False]
+    assert torch.equal(memory.recall("premises", pixels[0])[1]["more"][0], torch.zeros(4))
+    assert memory.recall("others", pixels[0]) is None
+    monkeypatch.setattr(pictures, "MOST_BYTES", 100)
+    memory.keep("premises", torch.ones(30), ())
+    assert memory.recall("premises", torch.ones(30)) is None
+    assert sum(memory.recall("premises", one) is not None for one in pixels) == 2
+
+
+def test_the_table_of_tokens_is_read_in_ram_unless_it_is_patched(monkeypatch):
+    stock, look_up, calls = clip(), encoders.look_up, []
+    monkeypatch.setattr(encoders, "look_up", lambda *args, **kwargs: calls.append(None) or look_up(*args, **kwargs))
+    patched = stock.clone()
+    patched.add_patches({"qwen25_7b.transformer.model.embed_tokens.weight": (None,)}, 1.0, 0.5)
+    stays_in_ram = stock.is_dynamic() or stock.patcher.load_device.type == "cpu"
+    encode(ours(stock, "exact"))
+    assert len(calls) == stays_in_ram
+    assert encoders.embedding_in_ram(patched.patcher, "qwen25_7b.transformer", network(stock)) is None
+
+
+def test_the_input_is_unchanged_and_the_last_node_wins():
+    stock = clip()
+    before = set(vars(stock.cond_stage_model))
+    last = ours(ours(stock, "fast"), "exact")
+    assert last.patcher.patches_uuid == stock.patcher.patches_uuid
+    reports = [encode(one)[1] for one in (last, stock, last.clone())]
+    assert [report and report["precision"] for report in reports] == ["exact", None, "exact"]
+    comfy.model_management.unload_all_models()
+    assert "encode_token_weights" not in before | set(vars(stock.cond_stage_model))
+    assert not any({"forward", "preprocess_embed"} & set(vars(module)) for module in stock.cond_stage_model.modules())
+
+
+@pytest.mark.usefixtures("fast_path")
+def test_the_weights_are_freed_without_a_garbage_collection():
+    fast = ours(clip())
+    encode(fast, "a", [picture()])
+    model = weakref.ref(fast.cond_stage_model)
+    gc.collect()
+    gc.disable()
+    try:
+        assert encode(fast, "a", [picture(1)])[1]["blocks"] == 4
+        del fast
+        assert model() is None
+    finally:
+        gc.enable()
+
+
+def test_a_loaded_clip_can_be_saved():
+    stock = clip()
+    exact = ours(stock, "exact")
+    exact.load_model()
+    assert exact.get_sd().keys() == stock.get_sd().keys()
+
+
+def test_a_clip_that_cannot_be_copied_is_passed_on(caplog):
+    class Remote(comfy.sd.CLIP):
+        pass
+
+    remote = Remote(no_init=True)
+    vars(remote).update(vars(clip()))
+    assert QwenFastTextEncoder.execute(remote, "fast")[0] is remote
+    assert "Remote" in caplog.text
+
+
+def test_bad_inputs_are_named():
+    with pytest.raises(ValueError, match="no CLIP"):
+        QwenFastTextEncoder.execute(None, "fast")
+    with pytest.raises(ValueError, match="no precision '8bit'"):
+        QwenFastTextEncoder.execute(object(), "8bit")
