@@ -30,6 +30,7 @@ from .tower import Decoder, Tower, TowerRefusedError, Vision
 LOG = logging.getLogger(__name__)
 DTYPE = torch.bfloat16
 LARGEST_KEPT_ARENA = 96 * 2**20  # of buffers that ComfyUI cannot evict; the sampler needs the room
+NO_ROOM = Refusal("the card ran out of memory on the fast path", "Free some VRAM.")
 
 _pictures: WeakKeyDictionary[nn.Module, Pictures] = WeakKeyDictionary()
 _logged: set[str] = set()
@@ -48,11 +49,12 @@ def encode(precision: str, patcher: Patcher, stock: Callable[[], Encoded]) -> En
             refused[error.design] = error.refusal
             continue
         except Exception as error:
-            if is_out_of_memory(error) or is_cancel(error):
+            if is_cancel(error):
                 raise
             LOG.debug("Qwen Fast: the fast text encoder failed.", exc_info=error)
             report = Report()
-            report.count(BLOCK, Refusal(f"the fast text encoder failed ({error!r})", UPDATE))
+            failure = Refusal(f"the fast text encoder failed ({error!r})", UPDATE)
+            report.count(BLOCK, NO_ROOM if is_out_of_memory(error) else failure)
             break
         return _with_report(encoded, precision, report)
     return _with_report(stock(), precision, report)  # if the input is at fault, stock raises its own error
@@ -131,7 +133,12 @@ class Encoding:
         if repeatable and (result := pictures.recall(premises, embed["data"])) is not None:
             self._report.count(REMEMBERED)
             return result
-        with self._blocks_replaced(Vision, context, name, network):
+        try:
+            blocks = self._blocks_replaced(Vision, context, name, network)
+        except TowerRefusedError as error:  # nothing has run yet, so only this picture starts again
+            self._refused[error.design] = error.refusal
+            return self._see(context, name, network, stock, embed, device)
+        with blocks:
             result = stock(embed, device=device)
         self._report.count(SEEN)
         if repeatable:

@@ -1,11 +1,14 @@
 """The encoder's linear layers: which of them the fast block takes, and their products. Inputs stay in 16 bits."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ...kernels.backend import Refusal
+from ...kernels.text_linear import COLUMNS, DEPTH
+from ..host.cloning import memo
 from ..host.residency import Pinned
 from ..host.types import Layer
 from ..linear.decision import Decision, decide
@@ -22,17 +25,26 @@ OTHER_FORMAT = Refusal(
 )
 
 
-def decision_for(context: RunContext, layer: Layer, patched: bool) -> Decision | Refusal:
-    decision = decide(context.policy, layer, Role.TEXT, patched, dynamic=False)
-    if decision.why_called or not isinstance(decision.format, Dense | Fp8):
-        return OTHER_FORMAT
-    return replace(decision, input_format=None)
-
-
 class Products:
-    def __init__(self, context: RunContext, patched: set[Layer]) -> None:
+    def __init__(self, context: RunContext) -> None:
+        self._policy, self._patches = context.policy, context.patcher.patches
         self._matmuls = Matmuls(context.ops, context.report, context.arena, stock_arithmetic=False)
-        self._patched, self._fp32 = patched, torch.empty(0, dtype=torch.float32, device=context.device)
+        self._fp32 = torch.empty(0, dtype=torch.float32, device=context.device)
+        self._patched: set[Layer] = set()
+        # Deciding takes about as long as a short prompt's products, so the results stay with the CLIP.
+        self._decisions: dict[Hashable, Decision | Refusal] = memo(context.patcher).setdefault("decisions", {})
+
+    def decision(self, name: str, layer: Layer) -> Decision | Refusal:
+        """`name` is the layer's in the patches."""
+        if patched := f"{name}.weight" in self._patches or f"{name}.bias" in self._patches:
+            self._patched.add(layer)
+        key = (layer, type(layer), patched, self._policy)
+        if key not in self._decisions:
+            found = decide(self._policy, layer, Role.TEXT, patched, dynamic=False)
+            ours = isinstance(found.format, Dense | Fp8) and not found.why_called
+            few_rows = found.few_rows and not (layer.out_features % COLUMNS or layer.in_features % DEPTH)
+            self._decisions[key] = replace(found, input_format=None, few_rows=few_rows) if ours else OTHER_FORMAT
+        return self._decisions[key]
 
     def apply(self, linear: Decision, x: Tensor, out: Tensor, bias_out: Tensor | None = None) -> None:
         """With `bias_out`, the bias is copied there instead of being added."""
@@ -43,7 +55,7 @@ class Products:
             if bias_out is not None:
                 bias_out.zero_() if weight.bias is None else bias_out.copy_(weight.bias)
                 weight = weight._replace(bias=None)
-            # Only the vision tower still has a bias here. For its rows that is not worth compiling another kernel.
+            # A bias would be another kernel to compile, for small pictures alone.
             few_rows = linear.few_rows and x.shape[1] <= FEW_ROWS and weight.bias is None
             linear.format.multiply(self._matmuls, Product(x, out, False, None, few_rows), linear.layer, weight)
 

@@ -12,7 +12,6 @@ from ..host.encoder_blocks import DECODER, VISION, Design, is_patched_at_each_fe
 from ..host.modules import layer_at
 from ..host.prefetch import unrecorded
 from ..host.sampling import is_cancel, stop_if_cancelled
-from ..host.types import Layer
 from ..host.version import UPDATE
 from ..linear.decision import Decision
 from ..runtime.blocks import GRADIENTS, Block, Stage
@@ -21,7 +20,7 @@ from ..runtime.context import RunContext
 from . import block as fast_block
 from .attention import Attention, Masked, within
 from .block import Buffers, Layers
-from .products import FEW_ROWS, Products, decision_for
+from .products import FEW_ROWS, Products
 
 OTHER_INPUT = Refusal("the encoder's block was given a batch, a cache or a type that the fast block does not take")
 UNCHECKED = Refusal("the first-use check cannot run on a streamed layer with a LoRA in this ComfyUI", UPDATE)
@@ -50,8 +49,7 @@ class Tower:
     def __init__(self, context: RunContext, name: str, network: nn.Module) -> None:
         """Raises TowerRefusedError unless we can run every block."""
         self._context = context
-        self._patched: set[Layer] = set()
-        self._products = Products(context, self._patched)
+        self._products = Products(context)
         modules = layer_at(network, self.design.blocks).children()
         prefix = f"{name}.{self.design.blocks}"
         self._blocks = [self._bind(f"{prefix}.{number}", number, module) for number, module in enumerate(modules)]
@@ -76,14 +74,12 @@ class Tower:
         return x
 
     def _bind(self, name: str, number: int, module: nn.Module) -> Block[Layers]:
-        parts, patches = read_block(module, self.design), self._context.patcher.patches
+        parts = read_block(module, self.design)
         if isinstance(parts, Refusal):
             raise TowerRefusedError(self.design, parts)
         linears: list[Decision] = []
         for part, layer in zip(self.design.linears, parts.linears, strict=True):
-            if patched := f"{name}.{part}.weight" in patches or f"{name}.{part}.bias" in patches:
-                self._patched.add(layer)
-            decision = decision_for(self._context, layer, patched)
+            decision = self._products.decision(f"{name}.{part}", layer)
             if isinstance(decision, Refusal):
                 raise TowerRefusedError(self.design, decision)
             linears.append(decision)

@@ -3,7 +3,7 @@
 import comfy.model_management
 import pytest
 import torch
-from encoders import PROMPT, WIDE, clip, edit, encode, ours, picture, with_lora
+from encoders import PROMPT, WIDE, clip, edit, encode, network, ours, picture, with_lora
 from kernel_cases import error
 from offloading import DYNAMIC, room_for
 
@@ -23,7 +23,7 @@ def checked(fast, *case, blocks=2):
 @pytest.mark.parametrize("fp8", [True, False])
 def test_graphs_replay_for_new_prompts_and_after_an_eviction(fp8):
     stock = clip(WIDE, fp8)
-    fast, texts = ours(stock), [PROMPT + " Yes." * count for count in range(4)]
+    fast, texts = ours(stock), ["A fox." + " Yes." * count for count in range(4)]
     results = [checked(fast, text) for text in texts]
     assert [report["replays"] for _, report in results] == [0, 2, 2, 2]
     fast.patcher.partially_unload(fast.patcher.offload_device, 1e32)
@@ -53,13 +53,17 @@ def test_a_large_picture_and_a_very_long_prompt():
     assert all(torch.equal(checked(fast)[0], values) for values in short)  # the buffers have moved meanwhile
 
 
-@pytest.mark.parametrize("share", [0.0, 0.85])
-def test_streaming_gives_the_bits_of_resident_weights(share):
+@pytest.mark.parametrize("partly", [False, True])
+def test_streaming_gives_the_bits_of_resident_weights(partly):
     stock = clip(WIDE)
     fast = ours(stock)
     expected, _ = checked(fast, PROMPT, [PICTURE], blocks=4)
+    share = 0.2
+    if DYNAMIC:  # the table of tokens is most of this encoder, and takes no room
+        pages, address, _ = max((layer.mlp.up_proj._v for layer in network(stock).model.layers), key=lambda v: v[1])
+        share = (address - pages.base_addr) / pages.offset
     comfy.model_management.unload_all_models()
-    with room_for(share if DYNAMIC else share / 4):  # a plain load leaves the table of tokens out first
+    with room_for(share * partly):
         for _ in range(3):
             encoding._pictures.clear()
             values, report = checked(fast, PROMPT, [PICTURE], blocks=4)

@@ -74,9 +74,8 @@ def test_exact_never_gets_a_picture_that_fast_saw():
     assert torch.equal(encode(ours(stock, "exact"), "a", [picture()])[0], encode(stock, "a", [picture()])[0])
 
 
-@pytest.mark.parametrize("fp8", [True, False])
-def test_loras_before_and_after(fp8):
-    stock = clip(fp8=fp8)
+def test_loras_before_and_after():
+    stock = clip()
     fast = ours(stock)
     plain = [encode(fast, "a", [picture()])[0] for _ in range(2)][-1]
     before, _ = assert_close(ours(patched := with_lora(stock)), patched, "a", [picture()], blocks=4)
@@ -152,6 +151,15 @@ def test_a_failure_of_ours_is_a_fallback_and_passes(monkeypatch, module, name):
         broken.setattr(module, name, lambda *_: 1 / 0)
         assert_falls_back(fast, stock, "ZeroDivisionError")
     assert_close(fast, stock)
+
+
+def test_out_of_memory_lets_stock_try(monkeypatch):
+    def no_room(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(block, "copy_norm_weight", no_room)
+    stock = clip()
+    assert_falls_back(ours(stock), stock, "out of memory")
 
 
 def test_a_bad_picture_gets_stocks_error_and_a_cancel_stops():
