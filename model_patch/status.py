@@ -53,6 +53,7 @@ def from_counters(patcher: Patcher, mode: str, report: Report) -> Status:
         "blocks": {"pack": tally[BLOCK, None], "stock": sum(stock.values())},
         "graphs": {"captures": report.captures, "replays": tally["cuda_graph", None]},
         "features": entries,
+        **({"block_speedup": round(report.speedup.ratio, 2)} if report.speedup else {}),
     }
 
 

@@ -3,12 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from ...kernels.backend import Refusal
 
 # Calls by feature and by the refusal that they met; None stands for a native call.
 Tally = Counter[tuple[str, Refusal | None]]
 BLOCK = "block"  # counted like a feature: our forward is its native call, and stock's its fallback
+
+
+class Speedup(NamedTuple):
+    ratio: float  # the time of stock's block over ours
+    advice: str | None  # what to try if ours is the slower
 
 
 class Report:
@@ -21,6 +27,7 @@ class Report:
         self._tally: Tally = Counter()
         self._notes: dict[str, None] = {}
         self._captures = 0
+        self._speedup: Speedup | None = None
 
     @property
     def tally(self) -> Tally:
@@ -40,6 +47,10 @@ class Report:
         """Block calls that recorded a graph."""
         return self._captures
 
+    @property
+    def speedup(self) -> Speedup | None:
+        return self._speedup
+
     def is_off(self, feature: str) -> bool:
         return feature in self._off
 
@@ -49,6 +60,11 @@ class Report:
 
     def note(self, text: str) -> None:
         self._notes[text] = None
+
+    def record_speedup(self, ratio: float, advice: str | None) -> None:
+        """Of several measurements the least stays. A slow block is no fallback, so `strict` lets it pass."""
+        if self._speedup is None or ratio < self._speedup.ratio:
+            self._speedup = Speedup(ratio, advice)
 
     def count(self, feature: str, refusal: Refusal | None = None, calls: int = 1) -> None:
         if feature in self._off:
@@ -83,3 +99,5 @@ class Report:
         self._off |= other._off
         self._notes |= other._notes
         self._captures += other._captures
+        if other._speedup is not None:
+            self.record_speedup(*other._speedup)
