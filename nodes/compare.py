@@ -1,5 +1,6 @@
 """Qwen Speed Compare: one seed through stock and the chosen modes, as a picture and a table."""
 
+import uuid
 from typing import Any
 
 from . import CATEGORY
@@ -7,6 +8,7 @@ from .compat.api import io
 from .sampler import sampler_inputs
 
 UI_KEY = "qwen_fast_compare"
+_RUNS = 3
 _MODES = {
     "exact": "Also sample in mode exact, which promises stock's latent, bit for bit.",
     "fast": "Also sample in mode fast, which keeps stock's precision, though rounding may differ.",
@@ -31,6 +33,14 @@ class QwenSpeedCompare(io.ComfyNode):  # type: ignore[misc]
                     io.Boolean.Input(f"try_{mode}", default=True, optional=True, tooltip=tooltip)
                     for mode, tooltip in _MODES.items()
                 ),
+                io.Int.Input(
+                    "runs",
+                    default=_RUNS,
+                    min=1,
+                    max=20,
+                    optional=True,
+                    tooltip="How many times each mode is timed. The report gives the median and the spread.",
+                ),
             ],
             outputs=[
                 io.Image.Output(tooltip="The results side by side, above their differences from stock."),
@@ -40,14 +50,19 @@ class QwenSpeedCompare(io.ComfyNode):  # type: ignore[misc]
         )
 
     @classmethod
-    def execute(cls, model: io.Model.Type, vae: io.Vae.Type, **sampling: Any) -> io.NodeOutput:
+    def fingerprint_inputs(cls, **_inputs: object) -> str:
+        """Never the same twice, or a second Run would show the first one's times as new."""
+        return uuid.uuid4().hex
+
+    @classmethod
+    def execute(cls, model: io.Model.Type, vae: io.Vae.Type, runs: int = _RUNS, **sampling: Any) -> io.NodeOutput:
         from ..model_patch.support import FIX, import_failure
 
         if reason := import_failure():
             raise RuntimeError(f"Only stock can run, so there is nothing to compare: {reason}. {FIX}")
-        from ..model_patch.compare import comparison, figures
+        from ..model_patch.compare import comparison, wording
 
         modes = [mode for mode in _MODES if sampling.pop(f"try_{mode}", True)]
-        sheets, report = comparison.compare(model, vae, modes, sampling)
-        text = figures.as_text(report)
+        sheets, report = comparison.compare(model, vae, modes, runs, sampling)
+        text = wording.as_text(report)
         return io.NodeOutput(sheets, text, ui={UI_KEY: [report], "text": [text]})

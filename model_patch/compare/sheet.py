@@ -1,5 +1,6 @@
 """Draws a comparison: labelled pictures in a row, each above a map of its difference from the first."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,47 +11,59 @@ from torch import Tensor
 
 PAPER, INK = (24, 24, 27), (240, 240, 240)
 NARROWEST = 320  # leaves room for the captions of a small picture
+EMS, LETTERS = 22, 36  # a column's width, in font sizes and in letters of running text
 # One scale for all maps, so that they can be compared: a difference in levels, and its colour.
 RAMP = {0: (0, 0, 0), 2: (40, 30, 130), 8: (170, 40, 130), 24: (250, 140, 30), 64: (255, 255, 220)}
 HEAT = np.stack([np.interp(range(256), list(RAMP), tones) for tones in zip(*RAMP.values(), strict=True)], 1)
 
 
-class Column(NamedTuple):
-    caption: str
-    difference_caption: str
-    pictures: Tensor  # bytes: picture, row, column, RGB or RGBA
+class Sampled(NamedTuple):
+    heading: Sequence[str]
+    picture: Tensor  # bytes: row, column, RGB or RGBA
+    difference: str
 
 
-def draw(columns: Sequence[Column]) -> Tensor:
-    """An IMAGE with one sheet for each picture. The pictures are not resampled."""
-    sheets = [np.asarray(_sheet(columns, index)) for index in range(len(columns[0].pictures))]
-    return torch.from_numpy(np.stack(sheets)).float().div_(255)
+class Failed(NamedTuple):
+    heading: Sequence[str]
+    error: str
 
 
-def _sheet(columns: Sequence[Column], index: int) -> Image.Image:
-    stock = columns[0].pictures[index]
-    width = max(stock.shape[1], NARROWEST)
-    em = width // 22
-    gap, band = em // 2, 2 * em
-    lower = 2 * band + stock.shape[0]
-    size = (gap + len(columns) * (width + gap), lower + max(stock.shape[0], len(RAMP) * band) + gap)
-    sheet = Image.new("RGB", size, PAPER)
+def draw(stock: Sampled, others: Sequence[Sampled | Failed]) -> Tensor:
+    """One sheet, as a picture of an IMAGE. The pictures are not resampled."""
+    columns: list[Sampled | Failed] = [stock, *others]
+    height, width = stock.picture.shape[0], max(stock.picture.shape[1], NARROWEST)
+    em = width // EMS
+    gap, line = em // 2, 3 * em // 2
+    upper = gap + line * max(len(column.heading) for column in columns)
+    lower = upper + height + gap + line
+    bottom = lower + max(height, len(RAMP) * (line + gap))
+    sheet = Image.new("RGB", (gap + len(columns) * (width + gap), bottom + gap), PAPER)
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(em)
+
+    def write(left: int, top: int, lines: Sequence[str]) -> None:
+        for index, text in enumerate(lines):
+            pen.text((left, top + index * line), text, INK, font)
+
     for place, column in enumerate(columns):
-        left, picture = gap + place * (width + gap), column.pictures[index]
-        pen.text((left, gap), column.caption, INK, font)
-        sheet.paste(_opaque(picture), (left, band))
-        pen.text((left, lower - band + gap), column.difference_caption or "Difference from stock", INK, font)
+        left = gap + place * (width + gap)
+        write(left, gap, column.heading)
+        if isinstance(column, Failed):
+            write(left, upper, textwrap.wrap(column.error, LETTERS, max_lines=(bottom - upper) // line))
+            continue
+        sheet.paste(_opaque(column.picture), (left, upper))
+        write(left, lower - line, [column.difference if place else "Difference from stock"])
         if place:
-            levels = (picture.short() - stock.short()).abs().amax(-1)
-            sheet.paste(Image.fromarray(HEAT.astype(np.uint8)[levels.numpy()]), (left, lower))
+            sheet.paste(_heat_map(column.picture, stock.picture), (left, lower))
     for place, (level, colour) in enumerate(RAMP.items()):
-        top = lower + place * band
-        pen.rectangle((gap, top, gap + band, top + em + gap), colour, INK)
-        pen.text(
-            (2 * gap + band, top + gap // 3), f"{level}{' or more' if level == max(RAMP) else ''} of 255", INK, font
-        )
-    return sheet
+        top = lower + place * (line + gap)
+        pen.rectangle((gap, top, gap + 2 * em, top + line), colour, INK)
+        write(3 * em, top + gap // 3, [f"{level}{' or more' if level == max(RAMP) else ''} of 255"])
+    return torch.from_numpy(np.array(sheet)).float().div_(255)
+
+
+def _heat_map(picture: Tensor, stock: Tensor) -> Image.Image:
+    levels = (picture.short() - stock.short()).abs().amax(-1)
+    return Image.fromarray(HEAT.astype(np.uint8)[levels.numpy()])
 
 
 def _opaque(picture: Tensor) -> Image.Image:

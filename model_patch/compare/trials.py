@@ -26,20 +26,22 @@ CALLBACK = 5  # its place among the arguments of ComfyUI's `outer_sample`
 
 
 class Trial(NamedTuple):
-    latent: Tensor
-    seconds: float
+    latents: Tensor  # of the last run, one for each picture
+    seconds: list[float]  # of each timed run
     peak_bytes: int | None
     status: dict[str, Any]
 
 
 class Trials:
-    def __init__(self, model: Patcher, modes: Sequence[str], sampling: dict[str, Any]) -> None:
-        self._model, self._modes = model, [STOCK, *modes]
-        self._settings: Settings = model.get_attachment(KEY) or Settings()
+    def __init__(
+        self, model: Patcher, settings: Settings, modes: Sequence[str], runs: int, sampling: dict[str, Any]
+    ) -> None:
+        self._model, self._settings, self._modes, self._runs = model, settings, [STOCK, *modes], runs
         self._sampling = {"latent" if name == "latent_image" else name: value for name, value in sampling.items()}
         self._steps: int = sampling["steps"]
         self._warm_up = min(self._steps, WARM_UP_STEPS)
-        self._bar = comfy.utils.ProgressBar(len(self._modes) * (self._warm_up + self._steps))
+        self._trial_steps = self._warm_up + runs * self._steps
+        self._bar = comfy.utils.ProgressBar(len(self._modes) * self._trial_steps)
         self._span = (0, 0)  # where the current run starts on the bar, and its length
         self._used: list[int] = []
 
@@ -48,7 +50,7 @@ class Trials:
         trials, errors = {}, {}
         for index, mode in enumerate(self._modes):
             try:
-                trials[mode] = self._trial(mode, index * (self._warm_up + self._steps))
+                trials[mode] = self._trial(mode, index * self._trial_steps)
             except Exception as error:
                 if is_cancel(error) or mode == STOCK or self._settings.strict:
                     raise
@@ -64,12 +66,13 @@ class Trials:
         _empty_card()
         self._sample(model, position, self._warm_up)
         self._used.clear()
-        start = time.perf_counter()
-        latent = self._sample(model, position + self._warm_up, self._steps)
-        seconds = time.perf_counter() - start
-        return Trial(
-            latent, seconds, max(self._used, default=None), status.last_status(model) or status.forecast(model)
-        )
+        seconds = []
+        for run in range(self._runs):
+            start = time.perf_counter()
+            latent = self._sample(model, position + self._warm_up + run * self._steps, self._steps)
+            seconds.append(time.perf_counter() - start)
+        last_run = status.last_status(model) or status.forecast(model)
+        return Trial(_by_picture(latent), seconds, max(self._used, default=None), last_run)
 
     def _sample(self, model: Patcher, position: int, steps: int) -> Tensor:
         self._span = (position, steps)
@@ -89,6 +92,11 @@ class Trials:
             self._used.append(whole - free)
         position, length = self._span
         self._bar.update_absolute(position + min(length, (step + 1) * length // max(total, 1)))
+
+
+def _by_picture(latent: Tensor) -> Tensor:
+    """Layered's frames are separate pictures, which the VAE would decode as a video."""
+    return latent.transpose(1, 2).flatten(0, 1).unsqueeze(2) if latent.ndim == 5 else latent
 
 
 def _empty_card() -> None:
