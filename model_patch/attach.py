@@ -8,6 +8,7 @@ from .families import family_of
 from .host import cloning, sampling
 from .host.patchers import network, samples_as_qwen_image
 from .host.types import Executor, Guider, Patcher
+from .report import records
 from .run import Run
 from .runtime.state import release_on_detach
 from .settings import KEY, Settings
@@ -19,7 +20,9 @@ EXTENSIONS = ("wrappers", "callbacks", "additional_models")
 def with_settings(model: Patcher, settings: Settings) -> Patcher:
     if settings.mode != "off" and not samples_as_qwen_image(model) and family_of(network(model)) is None:
         raise ValueError(f"Qwen Speed Mode needs a Qwen-Image model, and this one is {type(model.model).__name__}.")
-    return _clone(model, settings)
+    clone = _clone(model, settings)
+    records.sign(clone)
+    return clone
 
 
 def for_sampling(model: Patcher) -> Patcher:

@@ -1,7 +1,6 @@
 """One sampling run, from before ComfyUI loads the model until its status is published."""
 
 import logging
-import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,12 +11,14 @@ from ..kernels.backend import Refusal, is_out_of_memory
 from . import status
 from .host import overrides, patchers
 from .host.sampling import is_cancel, wrap_forward
+from .host.steps import after_each_step
 from .host.types import Executor, Guider, Patcher, Transformer
 from .host.version import UPDATE
 from .linear.plan import Plan
 from .linear.policy import Policy
 from .preparation import Prepared, prepare
-from .report import features
+from .report import features, verdict
+from .report.clock import Clock
 from .report.counters import BLOCK, Report
 from .runtime import finite
 from .runtime.context import RunContext
@@ -34,6 +35,8 @@ _logged: set[Refusal] = set()
 class StrictError(RuntimeError):
     """Something fell back, and the user asked to be stopped rather than slowed."""
 
+    __module__ = "builtins"  # ComfyUI shows any other module first, and a node pack's is its folder's whole path
+
 
 class Run:
     def __init__(self, settings: Settings, guider: Guider) -> None:
@@ -45,23 +48,24 @@ class Run:
         self._runners: dict[Transformer, Runner | Refusal] = {}
         self._cleanup = ExitStack()
         self._off_card = ExitStack()
-        self._started: float | None = None
+        self._clock = Clock()
 
     def sample(self, executor: Executor[Guider], *args: Any, **kwargs: Any) -> Tensor:
         given = dict(zip(("noise", "latent_image", "sampler", "sigmas"), args, strict=False)) | kwargs
+        planned = max(len(given.get("sigmas", ())) - 1, 0)
         try:
             with self._cleanup:
                 self._prepare()
                 output = executor(*args, **kwargs)
             self._require_finite(output, given.get("latent_image"))
-            return output
         except BaseException as error:
-            self._report.note(f"The run stopped early: {str(error) or type(error).__name__}")
+            self._publish(planned, error)
             raise
-        finally:
-            self._publish(max(len(given.get("sigmas", ())) - 1, 0))
+        self._publish(planned, None)
+        return output
 
     def _prepare(self) -> None:
+        after_each_step(self._guider, self._clock.step)
         if self._refusal is None:
             try:
                 self._set_up()
@@ -78,7 +82,7 @@ class Run:
         self._cleanup.enter_context(self._off_card)
 
     def _forward(self, executor: Executor[Transformer], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        self._started = self._started or time.perf_counter()
+        self._clock.start()
         network = executor.class_obj
         prepared = self._prepared.get(network)
         if prepared and prepared.put_back_loras:
@@ -114,13 +118,13 @@ class Run:
         return runner
 
     def _stock_forward(self, executor: Executor[object], *args: Any, **kwargs: Any) -> Tensor:
-        self._started = self._started or time.perf_counter()
+        self._clock.start()
         self._report.count(BLOCK, self._refusal, _block_count(patchers.network(self._patcher)))
         return executor(*args, **kwargs)
 
     def _on_fallback(self, feature: str, refusal: Refusal) -> None:
         if self._settings.strict:
-            raise StrictError(f"Qwen Fast is strict, and {_describe(feature, refusal)}")
+            raise StrictError(_strict_message(feature, refusal))
         if feature == BLOCK:
             self._off_card.close()  # stock's block reads those weights at every step
         if refusal not in _logged:
@@ -139,13 +143,18 @@ class Run:
         self._report.note(message)
         LOG.warning("Qwen Fast: %s", message)
 
-    def _publish(self, steps: int) -> None:
+    def _publish(self, planned: int, error: BaseException | None) -> None:
         for report in self._card_reports:
             self._report.merge(report)
-        seconds = time.perf_counter() - self._started if self._started else 0.0
+        if error is not None and not is_cancel(error):
+            self._report.note(f"The run stopped early: {str(error) or type(error).__name__}")
         counted = status.from_counters(self._patcher, self._settings.mode, self._report)
-        timing = {"seconds": round(seconds, 4), "steps": steps, "ms_per_step": round(1000 * seconds / max(steps, 1), 1)}
-        status.publish(self._patcher, counted | timing | {"notes": self._report.notes})
+        counted |= self._clock.read(planned, finished=error is None)
+        if error is None:
+            outcome = verdict.of_run(counted, self._report.speedup)
+        else:
+            outcome = verdict.of_stopped_run(counted, is_cancel(error))
+        status.publish(self._patcher, counted | outcome.as_status())
         # ComfyUI may keep the wrappers a while, and they must not keep the model.
         self._runners.clear()
         self._prepared.clear()
@@ -162,6 +171,12 @@ def _set_up_failure(error: Exception) -> Refusal:
 
 def _block_count(network: Transformer) -> int:
     return len(getattr(network, "transformer_blocks", ()))
+
+
+def _strict_message(feature: str, refusal: Refusal) -> str:
+    instead = "run stock's block" if feature == BLOCK else f"do without: {features.LABELS.get(feature, feature)}"
+    cause = f"{refusal.reason}. {refusal.fix or ''}".rstrip()
+    return f"{cause} Qwen Fast is strict, so it stopped. With strict off, it would {instead}."
 
 
 def _describe(feature: str, refusal: Refusal) -> str:

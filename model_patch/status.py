@@ -1,4 +1,4 @@
-"""The status of a model's last run, built from counters."""
+"""The status of a run, built from counters, and which run a node reports on."""
 
 from copy import deepcopy
 from typing import Any
@@ -13,8 +13,10 @@ from .host.patchers import compute_dtype, lineage, network
 from .host.sampling import is_compiled
 from .host.types import BaseModel, Patcher
 from .host.version import version_refusal
-from .report import features
-from .report.counters import BLOCK, Report
+from .report import features, records, verdict
+from .report.counters import BLOCK, Report, Tally
+from .report.records import Unrecorded
+from .report.verdict import Verdict
 from .settings import KEY, Settings
 
 Status = dict[str, Any]
@@ -22,7 +24,10 @@ SCHEMA = 1
 IDLE = {
     "cuda_graph": "no step repeated with its weights in place, so there was nothing to replay",
     "text_qkv": "no block ran with its weights in place",
+    "gemm_8bit": "no layer of this model can take them",
 }
+STOCK_RAN = "The sampler's model had no speed mode, so stock ran, and nothing was counted or timed."
+NO_8_BITS = "Mode 8bit was chosen, but Qwen Fast ran nothing in 8 bits."
 
 _last: WeakKeyDictionary[BaseModel, Status] = WeakKeyDictionary()
 
@@ -34,27 +39,20 @@ def last_status(model: Patcher) -> Status | None:
 def publish(patcher: Patcher, status: Status) -> None:
     for ancestor in lineage(patcher):  # for hook LoRAs ComfyUI samples a clone that has other modules
         _last[ancestor.model] = status
+    records.record(patcher, status)
 
 
 def from_counters(patcher: Patcher, mode: str, report: Report) -> Status:
-    tally, off = report.tally, report.off
-    stock = {refusal: calls for (name, refusal), calls in tally.items() if name == BLOCK and refusal}
-    shown = [*features.CORE, *(name for name in features.SHOWN_WHEN_OFF if name in off), *(name for name, _ in tally)]
-    entries = {}
-    for name in dict.fromkeys(name for name in shown if name != BLOCK):
-        refusals = {refusal: calls for (feature, refusal), calls in tally.items() if feature == name and refusal}
-        if name in features.CORE:
-            refusals |= stock
-        calls, worst = tally[name, None], max(refusals, key=refusals.__getitem__, default=None)
-        reason = off.get(name) or (None if calls or worst else IDLE.get(name, "no block ran"))
-        entries[name] = _entry(calls, reason, worst)
-    return {
-        **_heading(patcher, mode),
-        "blocks": {"pack": tally[BLOCK, None], "stock": sum(stock.values())},
+    tally, entries, speedup = report.tally, _entries(mode, report), report.speedup
+    lacks_8_bits = mode == "8bit" and not any(tally[name, None] for name in ("gemm_8bit", "attention_8bit"))
+    status = _blank(patcher, mode, entries) | {
+        "blocks": {"pack": tally[BLOCK, None], "stock": sum(_refusals(tally, BLOCK).values())},
         "graphs": {"captures": report.captures, "replays": tally["cuda_graph", None]},
-        "features": entries,
-        **({"block_speedup": round(report.speedup.ratio, 2)} if report.speedup else {}),
+        "notes": report.notes + [NO_8_BITS] * lacks_8_bits,
     }
+    if speedup:
+        status["block_speedup"] = round(speedup.ratio, 2)
+    return status
 
 
 def forecast(model: Patcher) -> Status:
@@ -64,13 +62,39 @@ def forecast(model: Patcher) -> Status:
     blocked = model_refusal(model)
     kernels = blocked or probes.native_refusal(device, compute_dtype(model)) if settings.native_kernels else None
     refusals = dict.fromkeys(features.CORE, kernels) | {"cuda_graph": blocked or vendor_refusal(device)}
-    return {
-        **_heading(model, settings.mode),
-        "blocks": {"pack": 0, "stock": 0},
-        "graphs": {"captures": 0, "replays": 0},
-        "features": {name: _entry(0, off.get(name), refusal) for name, refusal in refusals.items()},
-        "notes": [],
-    }
+    entries = {name: _entry(0, off.get(name), refusal) for name, refusal in refusals.items()}
+    status = _blank(model, settings.mode, entries)
+    return status | verdict.of_forecast(status).as_status()
+
+
+def of_model(model: Patcher) -> Status:
+    """The last run of any clone of `model`, or a forecast if there was none."""
+    last = last_status(model)
+    return last | {"source": "previous run"} if last else forecast(model) | {"source": "forecast"}
+
+
+def of_latent(model: Patcher, latent_input: str) -> Status:
+    """The run that made the latent at this input of the running node, or else the model's last."""
+    try:
+        found = records.run_behind(latent_input)
+    except records.UntoldError as why:
+        status = of_model(model)
+        status["notes"].insert(0, f"It cannot be told which run made this latent: {why}.")
+        return status
+    if found is Unrecorded.STOCK:
+        found = _uncounted(model, "off", "stock ran", verdict.STOCK) | {"notes": [STOCK_RAN]}
+    elif found is Unrecorded.NOT_SAMPLED:
+        found = _uncounted(model, "off", "no block ran", verdict.NOT_SAMPLED)
+    return found | {"source": "this run"}
+
+
+def of_sampler(model: Patcher, sampled: bool) -> Status:
+    """For a sampler that has just returned. With no step to take, ComfyUI never calls the model or our wrapper."""
+    status = last_status(model) if sampled else None
+    if status is None:
+        status = _uncounted(model, model.get_attachment(KEY).mode, "no block ran", verdict.NOT_SAMPLED)
+        records.record(model, status)
+    return status | {"source": "this run"}
 
 
 def model_refusal(patcher: Patcher) -> Refusal | None:
@@ -83,6 +107,25 @@ def model_refusal(patcher: Patcher) -> Refusal | None:
     return version_refusal()
 
 
+def _entries(mode: str, report: Report) -> dict[str, Status]:
+    tally, off = report.tally, report.off
+    promised = (*features.CORE, "gemm_8bit") if mode == "8bit" else features.CORE
+    shown = [*promised, *(name for name in features.SHOWN_WHEN_OFF if name in off), *(name for name, _ in tally)]
+    entries = {}
+    for name in dict.fromkeys(name for name in shown if name != BLOCK):
+        refusals = _refusals(tally, name) | (_refusals(tally, BLOCK) if name in promised else {})
+        if name == "gemm_8bit" and not (refusals or tally[name, None]):  # without kernels, no layer even asks for it
+            refusals = _refusals(tally, "residual_gate")
+        calls, worst = tally[name, None], max(refusals, key=refusals.__getitem__, default=None)
+        reason = off.get(name) or (None if calls or worst else IDLE.get(name, "no block ran"))
+        entries[name] = _entry(calls, reason, worst)
+    return entries
+
+
+def _refusals(tally: Tally, feature: str) -> dict[Refusal, int]:
+    return {refusal: calls for (name, refusal), calls in tally.items() if name == feature and refusal}
+
+
 def _entry(calls: int, off_reason: str | None, refusal: Refusal | None) -> Status:
     if off_reason:
         return {"state": "off", "calls": calls, "reason": off_reason}
@@ -91,8 +134,21 @@ def _entry(calls: int, off_reason: str | None, refusal: Refusal | None) -> Statu
     return {"state": "fallback", "calls": calls} | features.fallback(refusal)
 
 
-def _heading(patcher: Patcher, mode: str) -> Status:
+def _uncounted(model: Patcher, mode: str, reason: str, outcome: Verdict) -> Status:
+    return _blank(model, mode, {name: _entry(0, reason, None) for name in features.CORE}) | outcome.as_status()
+
+
+def _blank(patcher: Patcher, mode: str, entries: dict[str, Status]) -> Status:
     device, model = patcher.load_device, network(patcher)
     family = family_of(model)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    return {"schema": SCHEMA, "mode": mode, "model": family.name if family else type(model).__name__, "device": name}
+    return {
+        "schema": SCHEMA,
+        "mode": mode,
+        "model": family.name if family else type(model).__name__,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "blocks": {"pack": 0, "stock": 0},
+        "graphs": {"captures": 0, "replays": 0},
+        "features": entries,
+        "labels": features.labels(entries),
+        "notes": [],
+    }

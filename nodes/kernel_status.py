@@ -1,4 +1,4 @@
-"""Qwen Kernel Status: what ran in the model's last run, what fell back, and why."""
+"""Qwen Kernel Status: whether a run was sped up, what fell back, and why."""
 
 import uuid
 
@@ -13,14 +13,14 @@ class QwenKernelStatus(io.ComfyNode):  # type: ignore[misc]
             node_id="QwenKernelStatus",
             display_name="Qwen Kernel Status",
             category=CATEGORY,
-            description="Reports which kernels ran in the model's last run, which fell back, and how to fix that.",
+            description="Reports whether a run was sped up, what fell back, and how to fix that.",
             search_aliases=["qwen status", "kernel report", "diagnostics", "fallback", "triton", "cuda graphs"],
             inputs=[
-                io.Model.Input("model", tooltip="The model to report on. Runs of all its clones count."),
+                io.Model.Input("model", tooltip="The model to report on. Without after, runs of all its clones count."),
                 io.Latent.Input(
                     "after",
                     optional=True,
-                    tooltip="Connect a sampler's latent to report after that sampler has run. "
+                    tooltip="Connect a sampler's latent to report on the run that made it. "
                     "Without it, the report is of the previous run, or a forecast if there was none.",
                 ),
             ],
@@ -35,6 +35,6 @@ class QwenKernelStatus(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: io.Model.Type, after: io.Latent.Type | None = None) -> io.NodeOutput:
-        status = report.current_status(model, just_ran=after is not None)
+        status = report.of_model(model) if after is None else report.of_latent(model, "after")
         text = report.as_text(status)
         return io.NodeOutput(text, ui={report.UI_KEY: [status], "text": [text]})

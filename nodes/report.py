@@ -9,53 +9,73 @@ Status = dict[str, Any]
 
 UI_KEY = "qwen_fast"
 
-# A cached sampler does not run again, so even "this run" can only promise the model's latest run.
-_HEADINGS = {
-    "this run": "latest run of this model",
-    "previous run": "previous run of this model (connect `after` to wait for a sampler)",
-    "forecast": "forecast (no run of this model is on record)",
+_SOURCES = {
+    "previous run": "This is the model's previous run. Connect `after` to report on a sampler's.",
+    "forecast": "This is a forecast: no run of this model is on record.",
 }
 
 
-def current_status(model: Any, just_ran: bool) -> Status:
-    """The last run of any clone of `model`, or a forecast if there was none, with `source` saying which."""
-    from ..model_patch.support import FIX, import_failure
-
-    if reason := import_failure():
-        return {**stock.status(model, reason, FIX), "source": "this run" if just_ran else "forecast"}
+def of_model(model: Any) -> Status:
+    if stock_only := _stock_only(model, "forecast"):
+        return stock_only
     from ..model_patch import status
 
-    last = status.last_status(model)
-    if last is None:
-        return {**status.forecast(model), "source": "forecast"}
-    return {**last, "source": "this run" if just_ran else "previous run"}
+    return status.of_model(model)
+
+
+def of_latent(model: Any, latent_input: str) -> Status:
+    if stock_only := _stock_only(model, "this run"):
+        return stock_only
+    from ..model_patch import status
+
+    return status.of_latent(model, latent_input)
+
+
+def of_sampler(model: Any, sampled: bool) -> Status:
+    if stock_only := _stock_only(model, "this run"):
+        return stock_only
+    from ..model_patch import status
+
+    return status.of_sampler(model, sampled)
 
 
 def as_text(status: Status) -> str:
-    measured = status["source"] != "forecast"
+    measured = "steps" in status
     lines = [
-        f"Qwen Fast: {_HEADINGS[status['source']]}",
+        f"Qwen Fast: {status['summary']} {status.get('advice', '')}".rstrip(),
+        *([_SOURCES[status["source"]]] if status["source"] in _SOURCES else ()),
         f"Mode {status['mode']}, {status['model']} on {status['device']}",
         *(_counter_lines(status) if measured else ()),
         "",
-        *_feature_lines(status["features"], measured),
-        *(f"Note: {note}" for note in status.get("notes", ())),
+        *_feature_lines(status),
+        *(f"Note: {note}" for note in status["notes"]),
     ]
     return "\n".join(lines)
 
 
+def _stock_only(model: Any, source: str) -> Status | None:
+    """The status in a ComfyUI where the fast path does not import."""
+    from ..model_patch.support import FIX, import_failure
+
+    reason = import_failure()
+    return stock.status(model, reason, FIX) | {"source": source} if reason else None
+
+
 def _counter_lines(status: Status) -> Iterator[str]:
-    if status.get("steps"):
+    if status["steps"]:
         yield f"Steps: {status['steps']} in {status['seconds']:.2f} s, {status['ms_per_step']:.1f} ms each"
+    if "block_speedup" in status:
+        yield f"Speed of a block: {status['block_speedup']:.2f} times stock's"
     yield f"Block calls: {status['blocks']['pack']} Qwen Fast, {status['blocks']['stock']} stock"
     yield f"CUDA graphs: {status['graphs']['captures']} captured, {status['graphs']['replays']} replayed"
 
 
-def _feature_lines(features: dict[str, Status], measured: bool) -> Iterator[str]:
-    width = max(map(len, features), default=0)
-    for name, feature in features.items():
-        calls = f"{feature['calls']} calls" if measured and feature.get("calls") else ""
-        yield f"{name:<{width}}  {feature['state']:<8}  {calls}".rstrip()
-        for key in ("reason", "fix"):
-            if feature.get(key):
-                yield f"    {key}: {feature[key]}"
+def _feature_lines(status: Status) -> Iterator[str]:
+    names = {key: f"{label} [{key}]" for key, label in status["labels"].items()}
+    width = max(map(len, names.values()), default=0)
+    for key, feature in status["features"].items():
+        calls = f"{feature['calls']} calls" if feature.get("calls") else ""
+        yield f"{names[key]:<{width}}  {feature['state']:<8}  {calls}".rstrip()
+        for part in ("reason", "fix"):
+            if feature.get(part):
+                yield f"    {part}: {feature[part]}"

@@ -10,7 +10,7 @@ from .compat.api import io
 
 
 def sampler_inputs(model_tooltip: str) -> list[io.Input]:
-    """KSampler's inputs, with its names, order, defaults and limits."""
+    """KSampler's inputs, with its names, order and limits. The defaults are its own too, but for a cfg that suits."""
     return [
         io.Model.Input("model", tooltip=model_tooltip),
         io.Int.Input(
@@ -30,7 +30,7 @@ def sampler_inputs(model_tooltip: str) -> list[io.Input]:
         ),
         io.Float.Input(
             "cfg",
-            default=8.0,
+            default=2.5,
             min=0.0,
             max=100.0,
             step=0.1,
@@ -97,6 +97,5 @@ class QwenFastSampler(io.ComfyNode):  # type: ignore[misc]
         (latent,) = nodes.common_ksampler(
             model, seed, steps, cfg, sampler_name, scheduler, positive, negative, latent_image, denoise=denoise
         )
-        # With denoise 0 ComfyUI never calls the model, so any run on record is an earlier one.
-        emitted = report.current_status(model, just_ran=denoise > 0)
+        emitted = report.of_sampler(model, sampled=denoise > 0)
         return io.NodeOutput(latent, json.dumps(emitted), ui={report.UI_KEY: [emitted]})

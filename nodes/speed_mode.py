@@ -9,6 +9,8 @@ _SWITCHES = {
     "native_kernels": "Use the Triton kernels. When off, their PyTorch references run instead.",
     "cuda_graphs": "Record each block as a CUDA graph and replay it on later steps. The result is the same.",
     "strict": "Stop with an error when a feature has to fall back, instead of running slower.",
+    "attention_8bit": "8-bit attention for RTX cards, in modes fast and 8bit. "
+    "It changes the picture slightly, and needs a recent ComfyUI.",
 }
 
 

@@ -1,10 +1,18 @@
 // The widget that holds a node's report. It is in neither saved workflows nor API prompts.
 
+import { element } from "./elements.js";
+import { passGesturesToCanvas } from "./gestures.js";
 import { t } from "./translate.js";
-import { element } from "./views.js";
 
 const MARGIN = 10;
 const TALLEST = 640;
+
+/** A subgraph's node cannot show a report. The frontend offers every widget for that, unless it is disabled. */
+function keepFromPromotion(node, widget, root) {
+  Object.defineProperty(widget, "disabled", { get: () => node.graph?.isRootGraph === false, set() {} });
+  widget.isVisible = () => !widget.hidden && (node.isWidgetVisible?.(widget) ?? true);
+  root.addEventListener("contextmenu", (event) => event.stopPropagation()); // that menu offers even a disabled one
+}
 
 export class Panel {
   #node;
@@ -17,19 +25,22 @@ export class Panel {
   constructor(node, view) {
     this.#node = node;
     this.#view = view;
-    this.#root = element("div", view.oneLine ? "qwen-fast qf-one-line" : "qwen-fast", this.#content);
+    this.#root = element("div", view.brief ? "qwen-fast qf-brief" : "qwen-fast", this.#content);
+    this.#root.dataset.node = node.comfyClass;
+    passGesturesToCanvas(this.#root);
     const widget = node.addDOMWidget("qwen_fast_report", "qwen_fast_report", this.#root, {
       serialize: false, // for the API prompt
       hideOnZoom: false,
       hideInPanel: true,
       margin: MARGIN,
       getMinHeight: () => view.height,
-      getMaxHeight: () => (view.oneLine ? view.height : undefined),
+      getMaxHeight: () => (view.brief ? view.height : undefined),
     });
     widget.serialize = false; // for the workflow
+    keepFromPromotion(node, widget, this.#root);
     node.setSize([Math.max(node.size[0], view.width), node.computeSize()[1]]);
     // A panel that is off screen has no size, so fitting waits until it is laid out.
-    if (!view.oneLine) new ResizeObserver(() => requestAnimationFrame(() => this.#fit())).observe(this.#content);
+    if (!view.brief) new ResizeObserver(() => requestAnimationFrame(() => this.#fit())).observe(this.#content);
     this.show(undefined, { earlier: false });
   }
 
@@ -46,10 +57,10 @@ export class Panel {
   #draw(earlier) {
     const state = !this.#report ? "empty" : earlier ? "earlier" : "current";
     const parts = this.#report ? this.#view.render(this.#report) : [t("Run the workflow to see the report.")];
-    if (state === "earlier") parts.unshift(element("span", "qf-earlier", t("Earlier prompt")));
+    if (state === "earlier") parts.unshift(element("span", "qf-tag", t("Earlier prompt")));
     this.#root.dataset.state = state;
     this.#content.replaceChildren(...parts);
-    if (this.#view.oneLine) this.#root.title = this.#content.textContent;
+    if (this.#view.brief) this.#root.title = this.#content.textContent;
   }
 
   /** Grows the node once for each report, so that the user can still make it smaller. */

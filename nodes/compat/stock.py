@@ -8,19 +8,19 @@ from ...model_patch.settings import KEY, Settings
 def with_settings(model: Any, settings: Settings, reason: str, fix: str) -> Any:
     """A clone that only remembers the mode, for the status. No later hook can stop a strict run, so this does."""
     if settings.strict and settings.mode != "off":
-        raise RuntimeError(f"Qwen Fast is strict, and stock would run: {reason}. {fix}")
+        raise RuntimeError(f"{reason}. {fix} Qwen Fast is strict, so it stopped. With strict off, stock would run.")
     clone = model.clone()
     clone.model_options[KEY] = settings
     return clone
 
 
 def status(model: Any, reason: str, fix: str) -> dict[str, Any]:
-    from ...model_patch.report import features
+    from ...model_patch.report import features, verdict
 
     settings = model.model_options.get(KEY, Settings())
     off = features.left_out(settings)
     fallback = {"state": "fallback", "calls": 0, "reason": reason, "fix": fix}
-    return {
+    status = {
         "schema": 1,
         "mode": settings.mode,
         "model": type(model.model).__name__,
@@ -31,5 +31,7 @@ def status(model: Any, reason: str, fix: str) -> dict[str, Any]:
             name: {"state": "off", "calls": 0, "reason": off[name]} if name in off else dict(fallback)
             for name in features.CORE
         },
+        "labels": features.labels(features.CORE),
         "notes": ["Stock ComfyUI runs the whole model, and its blocks are not counted."],
     }
+    return status | verdict.of_run(status).as_status()

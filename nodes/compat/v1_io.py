@@ -25,8 +25,7 @@ class _Kind:
 
 
 Boolean, Combo, Float, Int, String = map(_Kind, ("BOOLEAN", "COMBO", "FLOAT", "INT", "STRING"))
-Conditioning, Image, Latent, Model, Vae = map(_Kind, ("CONDITIONING", "IMAGE", "LATENT", "MODEL", "VAE"))
-Clip = _Kind("CLIP")
+Clip, Conditioning, Image, Latent, Model, Vae = map(_Kind, ("CLIP", "CONDITIONING", "IMAGE", "LATENT", "MODEL", "VAE"))
 
 
 @dataclass

@@ -29,7 +29,7 @@ def test_a_renamed_private_attribute_leaves_the_run_to_stock():
         vars(module).pop("_full_precision_mm_config", None)
     stock.model.state_dict = dict  # ComfyUI reads the old name only there
     leave_to_stock(stock, "_full_precision_mm_config")
-    with pytest.raises(RuntimeError, match=r"strict.*_full_precision_mm_config"):
+    with pytest.raises(RuntimeError, match=r"_full_precision_mm_config.*strict"):
         sample(moded(stock, strict=True))
 
 

@@ -66,9 +66,9 @@ def test_the_sampler_makes_a_plain_model_fast_and_reports_the_run(model):
 
 
 def test_the_sampler_claims_no_run_when_the_model_was_not_called(model):
-    assert status_of(sample(model, denoise=0.0))["source"] == "forecast"
-    assert [status_of(sample(model))["source"] for _ in range(2)] == ["this run", "this run"]
-    assert status_of(sample(model, denoise=0.0))["source"] == "previous run"
+    assert status_of(sample(model))["blocks"]["pack"] > 0
+    status = status_of(sample(model, denoise=0.0))
+    assert (status["verdict"], status["blocks"]["pack"]) == ("not sampled", 0)
 
 
 def test_the_sampler_reports_progress(model, monkeypatch):
@@ -108,7 +108,8 @@ def test_the_status_node_says_what_it_describes(model):
     sampled = sample(fast.clone())
     assert status_of(QwenKernelStatus.execute(fast)) == status_of(sampled) | {"source": "previous run"}
     output = QwenKernelStatus.execute(fast, after=sampled[0])
-    assert status_of(output) == status_of(sampled)
+    assert status_of(output)["source"] == "previous run"  # outside a prompt, nothing leads to a sampler
+    assert "cannot be told" in status_of(output)["notes"][0]
     assert output.ui["text"] == [output[0]]
     assert all(feature in output[0] for feature in status_of(sampled)["features"])
 

@@ -20,37 +20,42 @@ STATUS = {
         "residual_gate": {"state": "fallback", "calls": 0, "reason": "Triton is missing", "fix": "Install Triton"},
         "cuda_graph": {"state": "off", "reason": "switched off"},
     },
+    "labels": {"text_qkv": "Prompt", "residual_gate": "Adds", "cuda_graph": "Graphs"},
+    "block_speedup": 1.5,
+    "summary": "Partly sped up: Triton is missing.",
+    "advice": "Install Triton",
     "notes": ["A hook ran stock."],
 }
 
 
-def test_a_run_shows_counters_reasons_fixes_and_notes():
+def test_a_run_shows_its_summary_counters_reasons_fixes_and_notes():
     assert as_text(STATUS).splitlines() == [
-        "Qwen Fast: latest run of this model",
+        "Qwen Fast: Partly sped up: Triton is missing. Install Triton",
         "Mode fast, qwen_image on NVIDIA H100",
         "Steps: 20 in 5.00 s, 250.0 ms each",
+        "Speed of a block: 1.50 times stock's",
         "Block calls: 2400 Qwen Fast, 0 stock",
         "CUDA graphs: 120 captured, 2280 replayed",
         "",
-        "text_qkv       active    2400 calls",
-        "residual_gate  fallback",
+        "Prompt [text_qkv]     active    2400 calls",
+        "Adds [residual_gate]  fallback",
         "    reason: Triton is missing",
         "    fix: Install Triton",
-        "cuda_graph     off",
+        "Graphs [cuda_graph]   off",
         "    reason: switched off",
         "Note: A hook ran stock.",
     ]
 
 
 @pytest.mark.parametrize("source", ["previous run", "forecast"])
-def test_the_first_line_says_when_this_is_not_a_fresh_run(source):
-    assert source in as_text(STATUS | {"source": source}).splitlines()[0]
+def test_the_second_line_says_when_this_is_not_the_run_that_was_asked_for(source):
+    assert source in as_text(STATUS | {"source": source}).splitlines()[1]
 
 
-def test_a_forecast_shows_no_counters():
-    text = as_text(STATUS | {"source": "forecast"})
+def test_without_a_run_there_are_no_counters():
+    text = as_text({key: value for key, value in STATUS.items() if key != "steps"})
     assert "Triton is missing" in text
-    assert not any(word in text for word in ("calls", "Steps", "captured"))
+    assert not any(word in text for word in ("Block calls", "Steps", "captured"))
 
 
 def test_a_run_without_steps_shows_no_time():

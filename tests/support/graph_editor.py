@@ -24,6 +24,11 @@ LOOK_AT = """type => {
     app.canvas.setDirty(true, true);
 }"""
 
+OPEN_HELP = """() => {
+    const pinia = document.querySelector("#vue-app").__vue_app__.config.globalProperties.$pinia;
+    pinia._s.get("rightSidePanel").openPanel("info");
+}"""
+
 
 class Editor:
     def __init__(self, page, url):
@@ -81,8 +86,23 @@ class Editor:
         self.page.get_by_test_id("queue-button").click()
         return self.page.wait_for_function("window.ending").json_value()
 
-    def panel(self, one_line=False):
-        return self.page.locator(".qwen-fast.qf-one-line" if one_line else ".qwen-fast:not(.qf-one-line)")
+    def panel(self, node_type="QwenKernelStatus"):
+        return self.page.locator(f".qwen-fast[data-node={node_type}]")
+
+    def command(self, name):
+        self.page.evaluate("async name => { await app.extensionManager.command.execute(name) }", name)
+
+    def select(self, node_type):
+        self.page.evaluate("type => app.canvas.selectItems(app.graph.findNodesByType(type))", node_type)
+
+    def open_help(self):
+        """Of the selected node."""
+        self.page.evaluate(OPEN_HELP)
+        return self.page.locator(".markdown-content")
+
+    def use_renderer(self, vue):
+        self.set_setting("Comfy.VueNodes.Enabled", vue)
+        self.page.locator(".lg-node .qwen-fast" if vue else ".dom-widget .qwen-fast").first.wait_for(state="attached")
 
     def _on_console(self, message):
         if message.type == "error":

@@ -1,13 +1,19 @@
 """The pack in the real frontend."""
 
 import json
+import re
 
 import pytest
 
+from qwen_fast.model_patch.report import verdict
+from qwen_fast.model_patch.report.counters import Speedup
 from qwen_fast.tools.checkout import ROOT
 from qwen_fast.tools.server import examples
 
 EXAMPLES = sorted(file.stem for file in (ROOT / "example_workflows").glob("*.json"))
+LINES = ("QwenSpeedMode", "QwenFastSampler")
+CHINESE = json.loads((ROOT / "locales/zh/nodeDefs.json").read_text(encoding="utf-8"))
+NARROWEST = "page => Math.min(...[...page.querySelectorAll('p, li, td')].map(part => part.clientWidth))"
 CONTRAST = """element => {
     const pen = new OffscreenCanvas(1, 1).getContext("2d");
     const luminance = (...layers) => {
@@ -58,31 +64,80 @@ class TestAnExampleFromTheTemplateBrowser:
         table = editor.panel()
         assert table.get_attribute("data-state") == "current"
         text = " ".join(table.inner_text().split())
-        assert f"{status['blocks']['pack']} fast blocks, 0 stock · {status['graphs']['replays']} replays" in text
+        assert text.startswith(status["summary"])
+        assert f"Blocks: {status['blocks']['pack']} by Qwen Fast, 0 by stock" in text
         for name, feature in status["features"].items():
-            assert f"{name} {feature['state']}" in text
+            assert f"{status['labels'][name]} {feature['state']}" in text
             assert feature.get("reason", "") in text
         assert table.evaluate(CONTRAST) >= 4.5
         assert table.evaluate("e => e.scrollWidth <= e.clientWidth")
-        assert editor.panel(one_line=True).inner_text().startswith("fast · ")
+        for node in LINES:
+            assert re.fullmatch(f"fast · .* · {re.escape(status['summary'])}", editor.panel(node).text_content())
+
+    @pytest.mark.parametrize("vue", [True, False])
+    def test_the_canvas_pans_and_zooms_under_the_table_and_nothing_is_pasted(self, editor, status, vue):
+        page, view = editor.page, "() => [app.canvas.ds.scale, ...app.canvas.ds.offset]"
+        editor.use_renderer(vue)
+        editor.look_at("QwenKernelStatus")
+        page.evaluate("() => { window.pasted = false; document.onpaste = () => { window.pasted = true } }")
+        editor.panel().hover(position={"x": 50, "y": 50})
+        box, (scale, x, y) = editor.panel().bounding_box(), page.evaluate(view)
+        page.mouse.down(button="middle")
+        page.mouse.move(box["x"] + 90, box["y"] + 80, steps=2)
+        page.mouse.up(button="middle")
+        assert page.evaluate(view) == pytest.approx([scale, x + 40, y + 30], abs=1)
+        editor.panel().click(button="middle")
+        page.mouse.wheel(0, 120)
+        page.wait_for_function("scale => app.canvas.ds.scale < scale", arg=scale)
+        assert not page.evaluate("window.pasted")
+        editor.look_at("QwenKernelStatus")
+
+    def test_the_reports_stay_current_after_an_undo_and_a_change_of_tab(self, editor, status):
+        place = "app.graph.findNodesByType('QwenKernelStatus')[0].pos"
+        tracker = "app.extensionManager.workflow.activeWorkflow.changeTracker"
+        x = editor.page.evaluate(f"{tracker}.checkState(), {place}[0]")
+        editor.page.evaluate(f"{place}[0] += 50, {tracker}.checkState()")
+        editor.command("Comfy.Undo")
+        assert editor.page.evaluate(f"{place}[0]") == x
+        self.assert_all(editor, "current")
+        editor.command("Comfy.NewBlankWorkflow")
+        editor.panel().wait_for(state="detached")
+        editor.command("Workspace.PreviousOpenedWorkflow")
+        self.assert_all(editor, "current")
 
     def test_the_status_is_neither_saved_nor_sent(self, editor, status):
         workflow, prompt = editor.export()
         assert "qwen_fast_report" not in json.dumps([workflow, prompt])
         values = {node["type"]: node.get("widgets_values") for node in workflow["nodes"]}
         assert not values["QwenKernelStatus"]
-        assert len(values["QwenFastSampler"]) == 7
+        assert (len(values["QwenFastSampler"]), len(values["QwenSpeedMode"])) == (7, 6)
 
-    def test_the_table_is_translated_and_survives_a_reload_as_an_earlier_one(self, editor, status):
-        for language, title in (("zh", "模式 fast"), ("en", "Mode fast")):
-            editor.set_setting("Comfy.Locale", language)  # the frontend then loads the workflow again
-            editor.panel().get_by_text(title).wait_for()
-            assert editor.panel().get_attribute("data-state") == "earlier"
+    def test_the_table_and_the_help_are_translated(self, editor, status):
+        editor.set_setting("Comfy.Locale", "zh")  # the frontend then loads the workflow again
+        editor.panel().get_by_text("模式 fast").wait_for()
+        text = editor.panel().inner_text()
+        assert "融合层归一化" in text
+        assert not re.search(r"[a-z]+ [a-z]+ [a-z]+", text)
+        for node in ("QwenKernelStatus", *LINES):
+            editor.select(node)
+            editor.open_help().get_by_role("heading", level=1).get_by_text(CHINESE[node]["display_name"]).wait_for()
+            assert editor.open_help().evaluate(NARROWEST) > 100
+        editor.command("Workspace.ToggleRightSidePanel")
+        editor.set_setting("Comfy.Locale", "en")
+        editor.panel().get_by_text("Mode fast").wait_for()
+
+    def test_a_slow_block_leads_the_table_with_its_advice(self, editor, status):
+        slower = verdict.of_run(status | {"block_speedup": 0.8}, Speedup(0.8, "Turn native_kernels off."))
+        self.report(editor, status | {"block_speedup": 0.8} | slower.as_status())
+        summary, advice, facts = editor.panel().inner_text().splitlines()[:3]
+        assert (summary[:17], advice) == ("Slower than stock", "Fix: Turn native_kernels off.")
+        assert "a block at 0.80" in facts
 
     def test_markup_is_shown_as_text_and_a_long_report_fits(self, editor, status):
         markup = "<img src=x.png><b>bold</b>.safetensors"
         feature = {"state": "fallback", "calls": 0, "reason": markup, "fix": markup}
-        self.report(editor, status | {"device": markup, "features": {markup: feature}, "notes": [markup] * 21})
+        texts = {"summary": markup, "advice": markup, "labels": {markup: markup}}
+        self.report(editor, status | {"device": markup, "features": {markup: feature}, "notes": [markup] * 20} | texts)
         assert editor.panel().inner_text().count(markup) == 25
         assert editor.panel().locator("img").count() == 0
         editor.page.wait_for_function("e => e.scrollHeight <= e.clientHeight + 1", arg=editor.panel().element_handle())
@@ -92,13 +147,40 @@ class TestAnExampleFromTheTemplateBrowser:
             pytest.skip("strict fails only where something falls back")
         editor.set_widget("QwenSpeedMode", "strict", True)
         assert editor.run() == "error"
-        assert all("Earlier prompt" in editor.panel(one_line).inner_text() for one_line in (False, True))
+        assert all("Earlier prompt" in editor.panel(node).text_content() for node in ("QwenKernelStatus", LINES[1]))
+        assert "Stopped by an error" in editor.panel("QwenSpeedMode").text_content()
         editor.page.keyboard.press("Escape")
         editor.set_widget("QwenSpeedMode", "mode", "off")
         editor.set_widget("QwenFastSampler", "steps", 1)
         assert editor.run() == "success"
-        assert editor.panel().inner_text().startswith("Mode off")
-        assert editor.panel(one_line=True).inner_text().startswith("off · ")
+        assert editor.panel().inner_text().startswith("Not sped up: the mode is off.")
+        assert all(editor.panel(node).text_content().startswith("off · ") for node in LINES)
+
+    def test_a_report_of_an_earlier_prompt_comes_back_as_one(self, editor, status):
+        outputs = "{[app.graph.findNodesByType('QwenKernelStatus')[0].id]: {qwen_fast: [status]}}"
+        editor.page.evaluate(f"status => {{ app.nodeOutputs = {outputs} }}", status | {"seconds": 1234})
+        assert editor.panel().inner_text().startswith("Earlier prompt")
+
+    def test_in_a_subgraph_the_table_shows_and_is_not_offered_for_promotion(self, editor, status):
+        page = editor.page
+        nodes = "['QwenKernelStatus', 'QwenSpeedMode'].flatMap(type => app.graph.findNodesByType(type))"
+        page.evaluate(f"() => {{ window.host = app.graph.convertToSubgraph(new Set({nodes})).node }}")
+        page.evaluate("() => app.canvas.selectItems([host])")
+        editor.command("Comfy.Graph.EditSubgraphWidgets")
+        offered = page.get_by_test_id("properties-panel")
+        offered.get_by_text("native_kernels").wait_for()
+        assert "qwen_fast_report" not in offered.inner_text()
+        editor.command("Workspace.ToggleRightSidePanel")
+        page.evaluate("() => app.canvas.openSubgraph(host.subgraph, host)")
+        editor.panel().wait_for()
+        assert editor.panel().evaluate("e => getComputedStyle(e.parentElement).opacity") == "1"
+
+    @staticmethod
+    def assert_all(editor, state):
+        for node in ("QwenKernelStatus", *LINES):
+            editor.look_at(node)
+            assert editor.panel(node).get_attribute("data-state") == state
+        editor.look_at("QwenKernelStatus")
 
     @staticmethod
     def report(editor, status):
@@ -110,12 +192,21 @@ def test_the_comparison_shows_its_table(editor, client):
     editor.load(saved("qwen_fast_compare_modes"))
     editor.shrink()
     editor.look_at("QwenSpeedCompare")
-    for name, value in {"steps": 1, "try_fast": False, "try_8bit": False}.items():
+    for name, value in {"steps": 1, "try_fast": False, "try_8bit": False, "runs": 2}.items():
         editor.set_widget("QwenSpeedCompare", name, value)
     assert editor.run() == "success"
     editor.page.locator(".qf-figures").wait_for()
     stock, exact = (row.split("\t") for row in editor.page.locator(".qf-figures tbody tr").all_inner_texts())
     assert (stock[0], exact[0], exact[-1]) == ("stock", "exact", "identical")
+    assert re.fullmatch(r"[\d.]+–[\d.]+", exact[2])  # noqa: RUF001
+    report = next(out["qwen_fast_compare"][0] for out in last_outputs(client).values() if "qwen_fast_compare" in out)
+    report["switches"]["native_kernels"], report["rows"][1]["attention_8bit"], report["pictures"] = False, True, 4
+    script = "report => app.graph.findNodesByType('QwenSpeedCompare')[0].onExecuted({ qwen_fast_compare: [report] })"
+    editor.page.evaluate(script, report)
+    text = editor.panel("QwenSpeedCompare").inner_text()
+    remarks = ("nothing runs in 8 bits", "exact: attention ran in 8 bits", "medians of 2 runs", "all 4 pictures")
+    assert all(remark in text for remark in remarks)
+    assert "cuda_graphs is off" not in text
     assert any("images" in output for output in last_outputs(client).values())
 
 

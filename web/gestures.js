@@ -1,0 +1,28 @@
+// A panel lies on top of the canvas, and would swallow the gestures that pan and zoom it.
+
+import { app } from "../../scripts/app.js";
+
+const MIDDLE = 1;
+
+function passOn(event) {
+  event.preventDefault();
+  event.stopPropagation();
+  app.canvas.canvas.dispatchEvent(new event.constructor(event.type, event));
+}
+
+export function passGesturesToCanvas(panel) {
+  panel.addEventListener("wheel", (event) => {
+    const scrollsPanel = panel.scrollHeight > panel.clientHeight + 1 && !event.ctrlKey && !event.metaKey;
+    if (!scrollsPanel) passOn(event);
+  });
+  // The canvas captures the pointer, and so gets the rest of the drag.
+  panel.addEventListener("pointerdown", (event) => {
+    if (event.button === MIDDLE) passOn(event);
+  });
+  // On Linux a middle click pastes, and the frontend would then add the nodes that were last copied.
+  for (const type of ["pointerup", "auxclick"]) {
+    panel.addEventListener(type, (event) => {
+      if (event.button === MIDDLE) event.preventDefault();
+    });
+  }
+}
