@@ -67,8 +67,7 @@ def test_the_default_cfg_is_one_that_its_tooltip_recommends():
 
 
 def test_the_status_help_names_a_command_that_a_clone_has():
-    (command,) = {
-        re.search(r"^python (.*)", read(f"web/docs/QwenKernelStatus{end}"), re.M)[1] for end in (".md", "/zh.md")
-    }
+    pages = (read(f"web/docs/QwenKernelStatus{end}") for end in (".md", "/zh.md"))
+    (command,) = {re.search(r"^python (.*)", page, re.M)[1] for page in pages}
     done = subprocess.run([sys.executable, *command.split(), "--help"], cwd=ROOT, capture_output=True, check=True)
     assert b"--no-probe" in done.stdout

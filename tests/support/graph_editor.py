@@ -24,10 +24,7 @@ LOOK_AT = """type => {
     app.canvas.setDirty(true, true);
 }"""
 
-OPEN_HELP = """() => {
-    const pinia = document.querySelector("#vue-app").__vue_app__.config.globalProperties.$pinia;
-    pinia._s.get("rightSidePanel").openPanel("info");
-}"""
+SIDE_PANEL = "document.querySelector('#vue-app').__vue_app__.config.globalProperties.$pinia._s.get('rightSidePanel')"
 
 
 class Editor:
@@ -97,8 +94,11 @@ class Editor:
 
     def open_help(self):
         """Of the selected node."""
-        self.page.evaluate(OPEN_HELP)
+        self.page.evaluate(f"{SIDE_PANEL}.openPanel('info')")
         return self.page.locator(".markdown-content")
+
+    def close_side_panel(self):
+        self.page.evaluate(f"{SIDE_PANEL}.closePanel()")
 
     def use_renderer(self, vue):
         self.set_setting("Comfy.VueNodes.Enabled", vue)

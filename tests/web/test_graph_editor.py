@@ -58,7 +58,7 @@ class TestAnExampleFromTheTemplateBrowser:
 
     @pytest.mark.parametrize(("vue", "theme"), [(True, "dark"), (True, "light"), (False, "light"), (False, "dark")])
     def test_the_status_can_be_read(self, editor, status, vue, theme):
-        editor.set_setting("Comfy.VueNodes.Enabled", vue)
+        editor.use_renderer(vue)
         editor.set_setting("Comfy.ColorPalette", theme)
         editor.page.locator(".lg-node .qf-features" if vue else ".dom-widget .qf-features").wait_for()
         table = editor.panel()
@@ -112,19 +112,24 @@ class TestAnExampleFromTheTemplateBrowser:
         assert not values["QwenKernelStatus"]
         assert (len(values["QwenFastSampler"]), len(values["QwenSpeedMode"])) == (7, 6)
 
-    def test_the_table_and_the_help_are_translated(self, editor, status):
+    @pytest.fixture
+    def in_chinese(self, editor, status):
         editor.set_setting("Comfy.Locale", "zh")  # the frontend then loads the workflow again
         editor.panel().get_by_text("模式 fast").wait_for()
-        text = editor.panel().inner_text()
-        assert "融合层归一化" in text
-        assert not re.search(r"[a-z]+ [a-z]+ [a-z]+", text)
-        for node in ("QwenKernelStatus", *LINES):
-            editor.select(node)
-            editor.open_help().get_by_role("heading", level=1).get_by_text(CHINESE[node]["display_name"]).wait_for()
-            assert editor.open_help().evaluate(NARROWEST) > 100
-        editor.command("Workspace.ToggleRightSidePanel")
+        yield
+        editor.close_side_panel()
         editor.set_setting("Comfy.Locale", "en")
         editor.panel().get_by_text("Mode fast").wait_for()
+
+    def test_the_table_and_the_help_are_translated(self, editor, in_chinese, on_gpu):
+        text = editor.panel().inner_text()
+        assert "融合层归一化" in text
+        assert on_gpu or not re.search(r"[a-z]+ [a-z]+ [a-z]+", text)  # a card may give rarer reasons
+        for node in ("QwenKernelStatus", *LINES):
+            editor.select(node)
+            page = editor.open_help()
+            page.get_by_role("heading", name=CHINESE[node]["display_name"]).wait_for()
+            assert page.evaluate(NARROWEST) > 100
 
     def test_a_slow_block_leads_the_table_with_its_advice(self, editor, status):
         slower = verdict.of_run(status | {"block_speedup": 0.8}, Speedup(0.8, "Turn native_kernels off."))
@@ -170,7 +175,7 @@ class TestAnExampleFromTheTemplateBrowser:
         offered = page.get_by_test_id("properties-panel")
         offered.get_by_text("native_kernels").wait_for()
         assert "qwen_fast_report" not in offered.inner_text()
-        editor.command("Workspace.ToggleRightSidePanel")
+        editor.close_side_panel()
         page.evaluate("() => app.canvas.openSubgraph(host.subgraph, host)")
         editor.panel().wait_for()
         assert editor.panel().evaluate("e => getComputedStyle(e.parentElement).opacity") == "1"

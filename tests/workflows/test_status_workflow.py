@@ -66,15 +66,11 @@ def test_each_of_two_samplers_keeps_its_own_run_when_cached_and_under_other_ids(
     second, third = client.run(flow), client.run(flow.renamed())
     assert ("exact" in second.cached, "off" in second.cached, "new exact" in third.cached) == (True, False, True)
     assert first.status("status exact") == second.status("status exact") == third.status("new status exact")
-
-
-def test_a_sampler_that_goes_back_to_earlier_inputs_goes_back_to_that_run(client, flow):
-    results = []
-    for mode in ("exact", "off", "exact"):
-        flow.report(flow.sampled(flow.in_mode(mode)))
-        results.append(client.run(flow))
-    assert "sampler" in results[2].cached
-    assert results[2].status("status") == results[0].status("status") != results[1].status("status")
+    # As with --cache-lru, a node that ran last in one mode now gets a cached latent of another.
+    flow["off"]["inputs"] = flow["exact"]["inputs"]
+    fourth = client.run(flow)
+    assert "off" in fourth.cached
+    assert fourth.status("status off") == first.status("status exact")
 
 
 def test_the_latent_is_followed_to_the_nearest_sampler_or_the_status_says_why_not(client, flow):
@@ -93,11 +89,7 @@ def test_the_latent_is_followed_to_the_nearest_sampler_or_the_status_says_why_no
         flow.report(latent, name)
     result = client.run(flow)
     assert [result.status(name)["mode"] for name in ("through", "refined")] == ["exact", "off"]
-    for name, why in {
-        "mixed": "LatentAdd takes several",
-        "unknown": "AddNoise may have",
-        "empty": "no sampler",
-    }.items():
+    for name, why in (("mixed", "LatentAdd takes several"), ("unknown", "AddNoise may"), ("empty", "no sampler")):
         assert result.status(name)["source"] != "this run"
         assert why in result.status(name)["notes"][0]
     assert result.status("mixed")["source"] == "previous run"
@@ -133,9 +125,11 @@ def test_a_cancelled_run_gives_the_steps_that_it_took(client, flow):
 
 
 def test_speed_mode_hears_of_every_run_that_falls_back_and_strict_leads_with_the_cause(client, flow):
-    cause = "the fast block cannot honour the hook output_block_patch"
+    cause = "the fast block cannot honour the hook input_block_patch, output_block_patch"
     flow.model = flow.in_mode("exact", "overruled")
-    hooked = flow.add("hook", "FreeU", model=flow.in_mode("fast"), b1=1.0, b2=1.0, s1=1.0, s2=1.0)
+    sizes = {"block_number": 1, "downscale_factor": 2.0, "start_percent": 0.0, "end_percent": 1.0}
+    methods = {"downscale_after_skip": False, "downscale_method": "area", "upscale_method": "area"}
+    hooked = flow.add("hook", "PatchModelAddDownscale", model=flow.in_mode("fast"), **sizes, **methods)
     for seed in range(2):
         flow.sink(flow.sampled(hooked, seed=seed))
         summaries = {node: status["summary"] for node, status in told(client.run(flow)).items()}
