@@ -35,7 +35,7 @@ def of_run(status: Status, speedup: Speedup | None = None) -> Verdict:
         summary = f"Slower than stock: a block runs at {ratio:.2f} times stock's speed on this card."
         return Verdict("slower", summary, speedup.advice)
     if obstacle is None:
-        return Verdict("sped up", "Sped up: every block ran on Qwen Fast, and nothing fell back.")
+        return Verdict("sped up", "Sped up, and nothing fell back.")
     if _has_run_natively(status):
         return Verdict("partly sped up", f"Partly sped up: {obstacle['reason']}.", obstacle.get("fix"))
     return Verdict("not sped up", f"Not sped up: {obstacle['reason']}.", obstacle.get("fix"))

@@ -26,8 +26,8 @@ def counted(model, settings, refused=None):
 @pytest.mark.parametrize(
     ("settings", "refused", "summary"),
     [
-        (Settings(), [], "Sped up: every block ran on Qwen Fast, and nothing fell back."),
-        (Settings("exact", cuda_graphs=False), [], "Sped up: every block ran on Qwen Fast, and nothing fell back."),
+        (Settings(), [], "Sped up, and nothing fell back."),
+        (Settings("exact", cuda_graphs=False), [], "Sped up, and nothing fell back."),
         (Settings(), ["cuda_graph"], "Partly sped up: no room."),
         (Settings(), features.CORE, "Not sped up: no room."),
         (Settings(native_kernels=False), [], "Partly sped up: native_kernels is off."),
