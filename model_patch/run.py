@@ -24,6 +24,7 @@ from .runtime import finite
 from .runtime.context import RunContext
 from .runtime.family import Runner
 from .settings import Settings
+from .text_encoder.report import status_row
 
 LOG = logging.getLogger(__name__)
 OFF = Refusal("the mode is off")
@@ -148,7 +149,8 @@ class Run:
             self._report.merge(report)
         if error is not None and not is_cancel(error):
             self._report.note(f"The run stopped early: {str(error) or type(error).__name__}")
-        counted = status.from_counters(self._patcher, self._settings.mode, self._report)
+        text_encoder = status_row(self._guider.original_conds)
+        counted = status.from_counters(self._patcher, self._settings.mode, self._report, text_encoder)
         counted |= self._clock.read(planned, finished=error is None)
         if error is None:
             outcome = verdict.of_run(counted, self._report.speedup)

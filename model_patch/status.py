@@ -42,8 +42,10 @@ def publish(patcher: Patcher, status: Status) -> None:
     records.record(patcher, status)
 
 
-def from_counters(patcher: Patcher, mode: str, report: Report) -> Status:
-    tally, entries, speedup = report.tally, _entries(mode, report), report.speedup
+def from_counters(patcher: Patcher, mode: str, report: Report, text_encoder: Status | None = None) -> Status:
+    """`text_encoder` is that feature's entry. It was counted as the prompt was encoded."""
+    tally, speedup = report.tally, report.speedup
+    entries = _entries(mode, report) | ({"text_encoder": text_encoder} if text_encoder else {})
     lacks_8_bits = mode == "8bit" and not any(tally[name, None] for name in ("gemm_8bit", "attention_8bit"))
     status = _blank(patcher, mode, entries) | {
         "blocks": {"pack": tally[BLOCK, None], "stock": sum(_refusals(tally, BLOCK).values())},

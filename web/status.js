@@ -23,7 +23,7 @@ export function statusTable(status) {
     line("qf-quiet", status.model, status.device),
     counters(status),
     ...status.notes.map((text) => note(translated(text))),
-    status.mode !== "off" && featureTable(status),
+    featureTable(status),
   ].filter(Boolean);
 }
 
@@ -55,8 +55,10 @@ function counters({ blocks: { pack, stock }, graphs: { replays } }) {
   return pack + stock > 0 && line("qf-quiet", blocks, replays > 0 && t("{n} replays", { n: count(replays) }));
 }
 
+/** In mode off, the leading sentence already says why features are off. The text encoder may still have run. */
 function featureTable(status) {
-  return element("table", "qf-features", ...groups(status).map(featureRows));
+  const shown = groups(status).filter((group) => status.mode !== "off" || group.state !== "off");
+  return shown.length > 0 && element("table", "qf-features", ...shown.map(featureRows));
 }
 
 function featureRows(group) {

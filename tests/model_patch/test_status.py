@@ -2,13 +2,14 @@
 
 import pytest
 from comparing import narrow
-from sampling import moded, sample
+from sampling import moded, sample, text
 
 from qwen_fast.kernels.backend import Refusal
 from qwen_fast.model_patch import run, status
 from qwen_fast.model_patch.report import clock, features, verdict
 from qwen_fast.model_patch.report.counters import BLOCK, Report
 from qwen_fast.model_patch.settings import Settings
+from qwen_fast.model_patch.text_encoder import report as encoder
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +82,18 @@ def test_8_bit_attention_is_off_with_a_reason_only_if_it_was_asked_for(model, mo
     assert asked["features"]["attention_8bit"]["state"] == "off"
     assert reason in asked["features"]["attention_8bit"]["reason"]
     assert "attention_8bit" not in unasked["features"]
+
+
+def test_the_text_encoder_has_a_row_only_if_it_made_a_conditioning_and_passes_strict(model):
+    ours, report = moded(model, native_kernels=False, cuda_graphs=False, strict=True), Report()
+    report.count(BLOCK, Refusal("another encoder"))
+    ((tokens, extra),) = text()
+    sample(ours, [[tokens, extra | {encoder.KEY: encoder.summarise("fast", report)}]], steps=1)
+    found = status.last_status(ours)
+    assert found["features"]["text_encoder"] == {"state": "fallback", "calls": 0, "reason": "another encoder"}
+    assert found["labels"]["text_encoder"] == "Faster text encoder"
+    sample(ours, steps=1)
+    assert "text_encoder" not in status.last_status(ours)["features"]
 
 
 def test_a_stopped_run_is_timed_by_its_whole_steps(monkeypatch):
