@@ -94,7 +94,7 @@ def test_where_the_fast_path_does_not_import_stock_runs_and_the_status_says_why(
 
 
 def test_strict_and_the_comparison_are_then_errors(without_wrappers, model):
-    with pytest.raises(RuntimeError, match=r"strict.*comfy\.patcher_extension"):
+    with pytest.raises(RuntimeError, match=r"comfy\.patcher_extension.*strict"):
         without_wrappers["QwenSpeedMode"].execute(model, "fast", strict=True)
     with pytest.raises(RuntimeError, match=r"nothing to compare.*comfy\.patcher_extension"):
         without_wrappers["QwenSpeedCompare"].execute(model, None, **SAMPLING)

@@ -24,6 +24,12 @@ def comparable(inputs):
     return result
 
 
+def stock_inputs(node):
+    """Our samplers start at a cfg that suits Qwen-Image."""
+    found = comparable(node.INPUT_TYPES()["required"])
+    return [(name, kind, options | ({"default": 2.5} if name == "cfg" else {})) for name, kind, options in found]
+
+
 @pytest.mark.parametrize(
     ("node", "shown", "outputs"),
     [
@@ -53,7 +59,7 @@ def test_every_node_explains_itself(info):
 @pytest.mark.parametrize(("ours", "stock"), [("QwenFastLoader", nodes.UNETLoader), ("QwenFastSampler", nodes.KSampler)])
 def test_drop_in_nodes_have_the_stock_inputs(info, ours, stock):
     assert info[ours]["input"].keys() == stock.INPUT_TYPES().keys() == {"required"}
-    assert comparable(info[ours]["input"]["required"]) == comparable(stock.INPUT_TYPES()["required"])
+    assert comparable(info[ours]["input"]["required"]) == stock_inputs(stock)
 
 
 def test_speed_mode_inputs(info):
@@ -67,6 +73,7 @@ def test_speed_mode_inputs(info):
         ("native_kernels", "BOOLEAN", {"default": True}),
         ("cuda_graphs", "BOOLEAN", {"default": True}),
         ("strict", "BOOLEAN", {"default": False}),
+        ("attention_8bit", "BOOLEAN", {"default": False}),
     ]
 
 
@@ -78,7 +85,7 @@ def test_kernel_status_inputs(info):
 
 def test_speed_compare_inputs(info):
     inputs = info["QwenSpeedCompare"]["input"]
-    assert comparable(inputs["required"]) == [*comparable(nodes.KSampler.INPUT_TYPES()["required"]), ("vae", "VAE", {})]
+    assert comparable(inputs["required"]) == [*stock_inputs(nodes.KSampler), ("vae", "VAE", {})]
     assert comparable(inputs["optional"]) == [
         (name, "BOOLEAN", {"default": True}) for name in ("try_exact", "try_fast", "try_8bit")
     ]

@@ -110,7 +110,7 @@ SWAPS_21 = {
 def assert_left_to_stock(ours, family, part, calls=3):
     """2.1's loop is ours or stock's as a whole."""
     assert last_status(ours)["blocks"]["stock"] == (calls if family == "20B" else 3 * calls)
-    with pytest.raises(RuntimeError, match=f"strict.*{part}"):
+    with pytest.raises(RuntimeError, match=f"{part}.*strict"):
         FAMILIES[family][1](moded(ours, native_kernels=False, cuda_graphs=False, strict=True))
 
 

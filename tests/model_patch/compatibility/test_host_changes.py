@@ -98,7 +98,7 @@ def test_strict_stops_every_run_that_would_fall_back(plain):
     stock = narrow()
     ours, name = with_unknown_hook(moded(stock, "exact", native_kernels=False, cuda_graphs=False, strict=True))
     for _ in range(2):
-        with pytest.raises(RuntimeError, match=f"strict.*{name}"):
+        with pytest.raises(RuntimeError, match=f"{name}.*strict"):
             sample(ours)
     assert torch.equal(sample(moded(stock, "exact", native_kernels=False, cuda_graphs=False, strict=True)), plain)
 
@@ -106,5 +106,5 @@ def test_strict_stops_every_run_that_would_fall_back(plain):
 def test_strict_stops_a_failed_first_use_check(monkeypatch):
     apply_gate = Block._apply_gate
     monkeypatch.setattr(Block, "_apply_gate", as_comfyuis_own(lambda self, x, *args: apply_gate(self, -x, *args)))
-    with pytest.raises(RuntimeError, match=r"strict.*first-use check"):
+    with pytest.raises(RuntimeError, match=r"first-use check.*strict"):
         sample(moded(narrow(), native_kernels=False, cuda_graphs=False, strict=True))

@@ -193,7 +193,7 @@ def test_a_failure_in_setting_a_block_up_runs_stock(monkeypatch, family, owner, 
     failing(AttributeError("renamed"))
     assert torch.equal(run(ours), run(stock))
     assert_stock_ran(ours, "renamed")
-    with pytest.raises(RuntimeError, match=r"strict.*renamed"):
+    with pytest.raises(RuntimeError, match=r"renamed.*strict"):
         run(moded(stock, strict=True))
     failing(torch.OutOfMemoryError())
     with pytest.raises(torch.OutOfMemoryError):
