@@ -44,5 +44,10 @@ class QwenFastLoader(io.ComfyNode):  # type: ignore[misc]
         else:
             from ..model_patch import loading
 
-            model = loading.load_model(folder_paths.get_full_path_or_raise("diffusion_models", unet_name), weight_dtype)
+            path = folder_paths.get_full_path_or_raise("diffusion_models", unet_name)
+            try:
+                model = loading.load_model(path, weight_dtype)
+            except loading.CheckpointError as error:
+                # The editor puts a class's module, which for ours is the pack's whole path, twice above the message.
+                raise ValueError(str(error)) from error
         return io.NodeOutput(modes.with_settings(model, Settings()))

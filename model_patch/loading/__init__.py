@@ -1,5 +1,6 @@
 """From files to a MODEL."""
 
+from .errors import CheckpointError
 from .model import load_model
 
-__all__ = ["load_model"]
+__all__ = ["CheckpointError", "load_model"]

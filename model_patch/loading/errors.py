@@ -6,10 +6,10 @@ DOWNLOAD_AGAIN = "Download it again."
 
 
 class CheckpointError(ValueError):
-    """A model cannot be loaded. The message names the file at fault and the cause."""
+    """A model cannot be loaded. The editor shows only a message's start, so the folder comes last."""
 
     def __init__(self, file: Path, cause: str) -> None:
-        super().__init__(f"Cannot load {file}: {cause}")
+        super().__init__(f"{file.name}: {cause}\nIts folder is {file.parent}")
         self.cause = cause
 
 

@@ -54,11 +54,13 @@ def read_json(file: Path) -> dict[str, Any]:
 def _is_safetensors(file: Path) -> bool:
     """ComfyUI goes by the suffix. A GGUF file is refused under any, as people rename them to have them listed."""
     with file.open("rb") as stream:
-        if stream.read(4) == b"GGUF":
-            raise CheckpointError(
-                file,
-                "it is a GGUF file. End its name in .gguf, and load it with Unet Loader (GGUF) of ComfyUI-GGUF.",
-            )
+        start = stream.read(4)
+    if not start:
+        raise CheckpointError(file, f"the file is empty. {DOWNLOAD_AGAIN}")
+    if start == b"GGUF":
+        raise CheckpointError(
+            file, "it is a GGUF file. End its name in .gguf, and load it with Unet Loader (GGUF) of ComfyUI-GGUF."
+        )
     return file.suffix.lower() in header.SUFFIXES
 
 

@@ -33,6 +33,15 @@ _LOOKALIKES = {
         "its weights are packed in a format that ComfyUI does not read (such as Nunchaku's). Use that format's loader."
     ),
 }
+# Matched at a name's start: an all-in-one checkpoint of another architecture holds these too, under prefixes.
+_COMPANIONS = {
+    re.compile(r"decoder\.(conv1|conv_in)\."): (
+        "it is a VAE, not a diffusion model. Move it to models/vae and load it with Load VAE."
+    ),
+    re.compile(r"(model\.)?(language_model\.)?embed_tokens\.|text_model\.embeddings\.|encoder\.block\."): (
+        "it is a text encoder, not a diffusion model. Move it to models/text_encoders and load it with Load CLIP."
+    ),
+}
 
 
 def block_count(names: Collection[str]) -> int:
@@ -82,12 +91,7 @@ def check_architecture(file: Path, weights: Weights, has_lora: bool) -> None:
         if importlib.util.find_spec("comfy.ldm.qwen_image21") is None:
             raise CheckpointError(file, "it is Qwen-Image 2.1, which this ComfyUI does not have yet. Update ComfyUI.")
     elif not _is_dual_stream(weights):
-        raise CheckpointError(
-            file,
-            "it is a LoRA, not a model. Move it to models/loras and apply it with a LoRA loader node."
-            if has_lora
-            else "it is not a Qwen-Image model but another architecture. Load it with ComfyUI's own loader for it.",
-        )
+        raise CheckpointError(file, _what_else(weights, has_lora))
 
 
 def check_complete(file: Path, weights: Weights) -> None:
@@ -148,6 +152,17 @@ def _qwen_image21_names(names: Collection[str]) -> list[str]:
     layers += [f"time_text_embed.timestep_embedder.linear_{i}" for i in (1, 2)]
     layers += [f"transformer_blocks.{i}.{name}" for i in range(block_count(names)) for name in block]
     return [f"{layer}.weight" for layer in layers]
+
+
+def _what_else(names: Collection[str], has_lora: bool) -> str:
+    if has_lora:
+        return "it is a LoRA, not a model. Move it to models/loras and apply it with a LoRA loader node."
+    if not names:
+        return "it holds no weights."
+    for pattern, cause in _COMPANIONS.items():
+        if any(map(pattern.match, names)):
+            return cause
+    return "it is not a Qwen-Image model but another architecture. Load it with ComfyUI's own loader for it."
 
 
 def _is_dual_stream(weights: Weights) -> bool:

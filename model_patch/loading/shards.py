@@ -25,8 +25,7 @@ def file_set(file: Path) -> list[Path]:
     missing = [name for name in names if not (file.parent / name).is_file()]
     if missing:
         raise CheckpointError(
-            file,
-            f"missing shard {abridged(missing)} ({len(missing)} of {len(names)}). Put every shard in the same folder.",
+            file, f"its set of {len(names)} shards lacks {abridged(missing)}. Put every shard in the same folder."
         )
     return [file.parent / name for name in names]
 

@@ -25,3 +25,12 @@ def test_a_shard_in_a_subfolder_loads_in_mode_fast(tmp_path):
 def test_an_unknown_name_is_reported():
     with pytest.raises(FileNotFoundError, match=r"absent\.safetensors"):
         QwenFastLoader.execute("absent.safetensors", "default")
+
+
+def test_an_error_has_a_plain_class_and_leads_with_the_short_name_and_the_cause(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub" / "q.safetensors").touch()
+    with pytest.raises(ValueError, match=r"^q\.safetensors: the file is empty\. Download it again\.\n") as caught:
+        QwenFastLoader.execute("sub/q.safetensors", "default")
+    assert caught.type is ValueError
+    assert str(caught.value).endswith(str(tmp_path / "sub"))

@@ -90,11 +90,11 @@ def test_a_name_prefix_and_other_models_weights_are_dropped(tmp_path, prefix):
 def test_a_missing_shard_is_named(tmp_path, index):
     shards = write_folder(tmp_path, SMALL, index=index)
     shards[2].unlink()
-    with pytest.raises(CheckpointError, match=f"{shards[0].name}: missing shard {shards[2].name}"):
+    with pytest.raises(CheckpointError, match=f"{shards[0].name}: its set of 3 shards lacks {shards[2].name}"):
         load_model(str(shards[0]))
 
 
-@pytest.mark.parametrize("size", [0, 5, 8, 100, 1_000_000, -1])
+@pytest.mark.parametrize("size", [5, 8, 100, 1_000_000, -1])
 def test_a_truncated_file_is_incomplete(tmp_path, size):
     file = write_file(tmp_path / "cut.safetensors", qwen_weights())
     os.truncate(file, size % file.stat().st_size)
@@ -112,6 +112,8 @@ def test_the_truncated_shard_is_named_rather_than_the_chosen_one(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
+        ("empty.safetensors", b"", "the file is empty"),
+        ("empty.pt", b"", "the file is empty"),
         ("page.safetensors", b"<!DOCTYPE html><html></html>", "not a safetensors file"),
         ("zeros.safetensors", bytes(64), "header is damaged"),
         ("list.safetensors", (2).to_bytes(8, "little") + b"[]", "header is damaged"),
@@ -168,7 +170,7 @@ def test_a_first_shard_that_looks_whole_is_not_taken_for_a_model(tmp_path):
     second = write_file(tmp_path / "m-00002-of-00002.safetensors", rest)
     assert read_checkpoint(first)[0].keys() == qwen_weights(2).keys()
     second.unlink()
-    with pytest.raises(CheckpointError, match=f"missing shard {second.name}"):
+    with pytest.raises(CheckpointError, match=f"lacks {second.name}"):
         load_model(str(first))
 
 
