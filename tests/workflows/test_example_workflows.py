@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from qwen_fast.nodes.registry import NODES
 from qwen_fast.tools.checkout import ROOT
 from qwen_fast.tools.server import examples
 
@@ -66,6 +67,40 @@ def test_files_have_their_official_names_and_links(graph, official):
 
 
 def test_no_nodes_overlap(graph):
-    for (a, a_size), (b, b_size) in itertools.combinations(((n["pos"], n["size"]) for n in graph["nodes"]), 2):
+    boxes = [
+        (node["pos"], [node["size"][0], 0 if node["flags"].get("collapsed") else node["size"][1]])
+        for node in graph["nodes"]
+    ]
+    for (a, a_size), (b, b_size) in itertools.combinations(boxes, 2):
         gaps = [max(a[axis] - b[axis] - b_size[axis], b[axis] - a[axis] - a_size[axis]) for axis in (0, 1)]
         assert gaps[0] > 0 or gaps[1] > TITLE_HEIGHT
+
+
+def test_the_note_has_no_code_spans(graph):
+    """The Vue renderer's dark theme draws them blue on grey."""
+    (note,) = (node for node in graph["nodes"] if node["type"] == "MarkdownNote")
+    assert "`" not in note["widgets_values"][0]
+
+
+def test_text_goes_through_the_fast_encoder_except_in_the_comparison(name):
+    api = examples.load(name)
+    prompts = [node for node in api.values() if node.get("_meta", {}).get("title") in ("Prompt", "Negative prompt")]
+    sources = {api[node["inputs"]["clip"][0]]["class_type"] for node in prompts}
+    assert sources == {"CLIPLoader" if name == examples.COMPARISON else "QwenFastTextEncoder"}
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != examples.COMPARISON])
+def test_the_stock_twin_has_none_of_our_nodes_and_no_loose_link(name):
+    example = examples.load(name)
+    twin = examples.with_stock_nodes(example)
+    assert example == examples.load(name)
+    assert not {node["class_type"] for node in twin.values()} & {node.__name__ for node in NODES}
+    links = [
+        (socket, value[0])
+        for node in twin.values()
+        for socket, value in node["inputs"].items()
+        if isinstance(value, list)
+    ]
+    assert {source for _, source in links} <= twin.keys()
+    assert {twin[source]["class_type"] for socket, source in links if socket == "clip"} == {"CLIPLoader"}
+    assert examples.inputs_of(twin, "KSampler")["model"] == examples.inputs_of(example, "QwenSpeedMode")["model"]

@@ -11,6 +11,7 @@ Json = dict[str, Any]
 LIGHTNING = "qwen_fast_lightning_4_steps"
 COMPARISON = "qwen_fast_compare_modes"
 STOCK_NODES = {"QwenFastLoader": "UNETLoader", "QwenFastSampler": "KSampler"}
+PASSED_ON = {"QwenSpeedMode": "model", "QwenFastTextEncoder": "clip"}  # the input that a bypassed node gives out
 
 
 def load(name: str) -> Json:
@@ -39,13 +40,17 @@ def with_prompt(workflow: Json, text: str) -> Json:
 
 
 def with_stock_nodes(workflow: Json) -> Json:
-    mode = node_id(workflow, "QwenSpeedMode")
-    left_out = (mode, node_id(workflow, "QwenKernelStatus"))
-    changed = {key: copy.deepcopy(node) for key, node in workflow.items() if key not in left_out}
+    """The same workflow without the pack: its nodes are replaced, bypassed or left out."""
+
+    def source(value: Any) -> Any:
+        if isinstance(value, list) and (passed := PASSED_ON.get(workflow[value[0]]["class_type"])):
+            return source(workflow[value[0]]["inputs"][passed])
+        return value
+
+    changed = copy.deepcopy(_without(workflow, *PASSED_ON, "QwenKernelStatus"))
     for node in changed.values():
         node["class_type"] = STOCK_NODES.get(node["class_type"], node["class_type"])
-        if node["inputs"].get("model") == [mode, 0]:
-            node["inputs"]["model"] = workflow[mode]["inputs"]["model"]
+        node["inputs"] = {name: source(value) for name, value in node["inputs"].items()}
     return changed
 
 
@@ -56,10 +61,14 @@ def without_lora(workflow: Json) -> Json:
 
 def without_encoder(workflow: Json) -> Json:
     """Each text becomes seeded conditioning of about its length. The server needs the helper nodes."""
-    changed = {key: node for key, node in workflow.items() if node["class_type"] != "CLIPLoader"}
+    changed = _without(workflow, "CLIPLoader", "QwenFastTextEncoder")
     for key, node in changed.items():
         if node["class_type"] == "CLIPTextEncode":
             text = node["inputs"]["text"]
             inputs = {"tokens": 6 + len(text.split()), "seed": zlib.crc32(text.encode())}
             changed[key] = {"class_type": "SeededConditioning", "inputs": inputs}
     return changed
+
+
+def _without(workflow: Json, *class_types: str) -> Json:
+    return {key: node for key, node in workflow.items() if node["class_type"] not in class_types}
