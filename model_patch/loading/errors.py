@@ -6,10 +6,10 @@ DOWNLOAD_AGAIN = "Download it again."
 
 
 class CheckpointError(ValueError):
-    """A model cannot be loaded. The editor shows only a message's start, so the folder comes last."""
+    """A model cannot be loaded. On a laptop the editor shows only a message's first words, so the cause leads."""
 
     def __init__(self, file: Path, cause: str) -> None:
-        super().__init__(f"{file.name}: {cause}\nIts folder is {file.parent}")
+        super().__init__(f"{cause}\nFile: {file.name}\nFolder: {file.parent}")
         self.cause = cause
 
 

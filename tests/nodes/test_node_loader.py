@@ -27,10 +27,10 @@ def test_an_unknown_name_is_reported():
         QwenFastLoader.execute("absent.safetensors", "default")
 
 
-def test_an_error_has_a_plain_class_and_leads_with_the_short_name_and_the_cause(tmp_path):
+def test_an_error_has_a_plain_class_and_leads_with_the_cause_and_the_short_name(tmp_path):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub" / "q.safetensors").touch()
-    with pytest.raises(ValueError, match=r"^q\.safetensors: the file is empty\. Download it again\.\n") as caught:
+    with pytest.raises(ValueError, match=r"^the file is empty\. Download it again\.\nFile: q\.safetensors\n") as caught:
         QwenFastLoader.execute("sub/q.safetensors", "default")
     assert caught.type is ValueError
     assert str(caught.value).endswith(str(tmp_path / "sub"))

@@ -68,7 +68,7 @@ def test_a_config_applies_only_to_diffusers_weights(tmp_path, caplog, name, appl
 )
 def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, config, cause):
     shard = write_folder(tmp_path, qwen_weights(), config)[0]
-    with pytest.raises(CheckpointError, match=rf"config\.json: .*{cause}"):
+    with pytest.raises(CheckpointError, match=rf"{cause}.*\nFile: config\.json"):
         load_model(str(shard))
 
 

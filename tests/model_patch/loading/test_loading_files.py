@@ -90,7 +90,7 @@ def test_a_name_prefix_and_other_models_weights_are_dropped(tmp_path, prefix):
 def test_a_missing_shard_is_named(tmp_path, index):
     shards = write_folder(tmp_path, SMALL, index=index)
     shards[2].unlink()
-    with pytest.raises(CheckpointError, match=f"{shards[0].name}: its set of 3 shards lacks {shards[2].name}"):
+    with pytest.raises(CheckpointError, match=rf"its set of 3 shards lacks {shards[2].name}.*\nFile: {shards[0].name}"):
         load_model(str(shards[0]))
 
 
@@ -98,14 +98,14 @@ def test_a_missing_shard_is_named(tmp_path, index):
 def test_a_truncated_file_is_incomplete(tmp_path, size):
     file = write_file(tmp_path / "cut.safetensors", qwen_weights())
     os.truncate(file, size % file.stat().st_size)
-    with pytest.raises(CheckpointError, match=r"cut\.safetensors: the file is incomplete"):
+    with pytest.raises(CheckpointError, match=r"the file is incomplete.*\nFile: cut\.safetensors"):
         load_model(str(file))
 
 
 def test_the_truncated_shard_is_named_rather_than_the_chosen_one(tmp_path):
     shards = write_folder(tmp_path, SMALL)
     os.truncate(shards[1], shards[1].stat().st_size - 1)
-    with pytest.raises(CheckpointError, match=f"{shards[1].name}: the file is incomplete"):
+    with pytest.raises(CheckpointError, match=rf"the file is incomplete.*\nFile: {shards[1].name}"):
         load_model(str(shards[0]))
 
 
@@ -122,13 +122,13 @@ def test_the_truncated_shard_is_named_rather_than_the_chosen_one(tmp_path):
 )
 def test_a_file_that_is_no_checkpoint_is_named(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(CheckpointError, match=f"{name}: .*{cause}"):
+    with pytest.raises(CheckpointError, match=rf"{cause}.*\nFile: {name}"):
         load_model(str(tmp_path / name))
 
 
 def test_damaged_quantisation_metadata_is_named(tmp_path):
     file = write_file(tmp_path / "q.safetensors", SMALL, {"_quantization_metadata": "{}"})
-    with pytest.raises(CheckpointError, match=r"q\.safetensors: its quantisation metadata"):
+    with pytest.raises(CheckpointError, match=r"its quantisation metadata.*\nFile: q\.safetensors"):
         load_model(str(file))
 
 
@@ -136,7 +136,7 @@ def test_damaged_quantisation_metadata_is_named(tmp_path):
 def test_a_damaged_index_is_named(tmp_path, content):
     shard = write_folder(tmp_path, SMALL)[0]
     index_of(shard).write_text(content)
-    with pytest.raises(CheckpointError, match=r"index\.json: it "):
+    with pytest.raises(CheckpointError, match=r"it .*\nFile: .*index\.json"):
         load_model(str(shard))
 
 
@@ -145,7 +145,7 @@ def test_an_index_cannot_lead_outside_its_folder(tmp_path, name):
     outside = write_file(tmp_path / "out.safetensors", SMALL)
     shard = write_folder(tmp_path / "transformer", SMALL)[0]
     index_of(shard).write_text(json.dumps({"weight_map": {"a": shard.name, "b": name.format(outside=outside)}}))
-    with pytest.raises(CheckpointError, match=r"index\.json: the shard name .* own folder"):
+    with pytest.raises(CheckpointError, match=r"the shard name .* own folder.*\nFile: .*index\.json"):
         load_model(str(shard))
 
 
@@ -176,7 +176,9 @@ def test_a_first_shard_that_looks_whole_is_not_taken_for_a_model(tmp_path):
 
 def test_shards_that_disagree_are_refused(tmp_path):
     files = [write_file(tmp_path / f"m-{i}-of-2.safetensors", {"a.weight": torch.full((4,), i / 2)}) for i in (1, 2)]
-    with pytest.raises(CheckpointError, match=r"m-2-of-2\.safetensors: another shard has other values for a\.weight"):
+    with pytest.raises(
+        CheckpointError, match=r"another shard has other values for a\.weight.*\nFile: m-2-of-2\.safetensors"
+    ):
         load_model(str(files[0]))
 
 
@@ -203,14 +205,16 @@ def test_a_download_that_was_preallocated_and_stopped_is_incomplete(tmp_path, mi
     del weights["txt_norm.weight"]
     file = write_file(tmp_path / "cut.safetensors", weights | {"txt_norm.weight": torch.ones(3584).bfloat16()})
     stop_download(file, missing)
-    with pytest.raises(CheckpointError, match=r"cut\.safetensors: the file is incomplete.*zeros.*txt_norm\.weight"):
+    with pytest.raises(
+        CheckpointError, match=r"the file is incomplete.*zeros.*txt_norm\.weight.*\nFile: cut\.safetensors"
+    ):
         load_model(str(file))
 
 
 def test_the_shard_that_ends_in_zeros_is_named(tmp_path):
     shards = write_folder(tmp_path, qwen_weights())
     stop_download(shards[1], 1_000_000)
-    with pytest.raises(CheckpointError, match=f"{shards[1].name}: the file is incomplete"):
+    with pytest.raises(CheckpointError, match=rf"the file is incomplete.*\nFile: {shards[1].name}"):
         load_model(str(shards[0]))
 
 
@@ -232,5 +236,7 @@ def test_a_sound_file_may_end_in_zeros(tmp_path):
 @pytest.mark.parametrize("name", ["q4.safetensors", "q4.gguf.pt", "q4-1-of-2.sft"])
 def test_a_renamed_gguf_file_is_told_its_loader(tmp_path, name):
     (tmp_path / name).write_bytes(b"GGUF\x03\x00\x00\x00" + bytes(64))
-    with pytest.raises(CheckpointError, match=rf"{name}: it is a GGUF file.*Unet Loader \(GGUF\) of ComfyUI-GGUF"):
+    with pytest.raises(
+        CheckpointError, match=rf"it is a GGUF file.*Unet Loader \(GGUF\) of ComfyUI-GGUF.*\nFile: {name}"
+    ):
         load_model(str(tmp_path / name))

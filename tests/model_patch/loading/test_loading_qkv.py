@@ -118,7 +118,7 @@ def test_three_scales_are_one_for_each_part():
     ids=["rows", "scales", "scale-tiles"],
 )
 def test_what_cannot_be_split_is_refused(parameters):
-    with pytest.raises(CheckpointError, match=r"merged\.safetensors: .*to_added_qkv.*cannot be split"):
+    with pytest.raises(CheckpointError, match=r"to_added_qkv.*cannot be split.*\nFile: merged\.safetensors"):
         split(**parameters)
 
 
