@@ -8,6 +8,7 @@ import re
 import pytest
 
 from qwen_fast.tools.checkout import ROOT
+from qwen_fast.tools.server import examples
 
 EXAMPLES = {
     file.stem: json.loads(file.read_text(encoding="utf-8")) for file in sorted(ROOT.glob("example_workflows/*.json"))
@@ -15,10 +16,10 @@ EXAMPLES = {
 LAPTOP = {"width": 1366, "height": 660}  # what a browser leaves of a screen of 1366 by 768
 LOWEST_ZOOM = 8 / 14  # below it, the canvas renderer draws no text
 
-ADD_NODES = """types => {
-    const nodes = types.map(type => app.graph.add(LiteGraph.createNode(type)));
-    if (nodes.length > 1) nodes[0].connect(0, nodes[1], 0);
-    app.canvas.selectItems([nodes[0]]);
+LOADER_ALONE = """() => {
+    app.graph.clear();
+    const [loader, output] = ["QwenFastLoader", "PreviewAny"].map(type => app.graph.add(LiteGraph.createNode(type)));
+    loader.connect(0, output, 0);
 }"""
 VUE_BOXES = """() => [...document.querySelectorAll(".lg-node")].map(element => {
     const { title, pos: [x, y] } = app.graph.getNodeById(element.dataset.nodeId);
@@ -38,14 +39,16 @@ def laptop(editor):
     editor.page.set_viewport_size(LAPTOP)
     yield
     editor.set_setting("Comfy.VueNodes.Enabled", False)  # the server keeps settings for the next module
-    editor.set_setting("Comfy.Locale", "en")
+    speak(editor, "en")
     editor.set_setting("Comfy.RightSidePanel.IsOpen", False)
 
 
-def start_with(editor, *node_types):
-    """A graph of only these nodes, with the first one selected and feeding the second."""
-    editor.page.evaluate("() => app.graph.clear()")
-    editor.page.evaluate(ADD_NODES, node_types)
+def speak(editor, language):
+    """A while after a change of language, the frontend loads the workflow again."""
+    if editor.page.evaluate("app.extensionManager.setting.get('Comfy.Locale')") != language:
+        before = editor.page.evaluate_handle("app.graph.nodes[0]")
+        editor.set_setting("Comfy.Locale", language)
+        editor.page.wait_for_function("before => app.graph.nodes[0] != before && !app.configuringGraph", arg=before)
 
 
 def overlap(a, b):
@@ -77,7 +80,7 @@ def test_a_comfyui_without_2_1_says_that_it_is_too_old(editor):
 def test_a_loader_error_starts_with_its_cause(editor, server, tmp_path):
     (tmp_path / "empty.safetensors").touch()
     name = server.add_model("diffusion_models", tmp_path / "empty.safetensors")
-    start_with(editor, "QwenFastLoader", "QwenKernelStatus")
+    editor.page.evaluate(LOADER_ALONE)
     editor.set_widget("QwenFastLoader", "unet_name", name)
     assert editor.run() == "error"
     editor.page.get_by_test_id("error-overlay-see-errors").click()
@@ -89,9 +92,10 @@ def test_a_loader_error_starts_with_its_cause(editor, server, tmp_path):
 @pytest.mark.parametrize("language", ["en", "zh"])
 def test_a_help_page_fits_the_side_panel(editor, language, node_type):
     title = json.loads((ROOT / "locales" / language / "nodeDefs.json").read_bytes())[node_type]["display_name"]
-    editor.set_setting("Comfy.Locale", language)
+    editor.load(EXAMPLES[examples.COMPARISON])
+    speak(editor, language)
     editor.set_setting("Comfy.RightSidePanel.IsOpen", True)
-    start_with(editor, node_type)
+    editor.page.evaluate("type => app.canvas.selectItems(app.graph.findNodesByType(type))", node_type)
     editor.page.get_by_test_id("panel-tab-info").click()
     page = editor.page.locator(".markdown-content").filter(has=editor.page.get_by_role("heading", name=title))
     needed, narrowest = page.evaluate(HELP_WIDTHS)
