@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.backend import Refusal, is_out_of_memory
+from ..kernels.backend import Refusal
 from . import status
 from .host import overrides, patchers
 from .host.sampling import is_cancel, wrap_forward
@@ -23,6 +23,7 @@ from .report.counters import BLOCK, Report
 from .runtime import finite
 from .runtime.context import RunContext
 from .runtime.family import Runner
+from .runtime.guard import must_pass
 from .settings import Settings
 from .text_encoder.report import status_row
 
@@ -114,7 +115,8 @@ class Run:
         report = Report(features.left_out(self._settings), self._on_fallback)
         self._card_reports.append(report)
         bring_back = self._off_card.enter_context(overrides.off_card(placement.off_card))
-        runner = family.runner(RunContext(patcher, plan, state, report, bring_back, several_cards=len(on_cards) > 1))
+        context = RunContext(patcher, plan, state, report, bring_back, len(on_cards) > 1, self._settings.attention_8bit)
+        runner = family.runner(context)
         self._cleanup.callback(runner.close)
         return runner
 
@@ -165,7 +167,7 @@ class Run:
 
 def _set_up_failure(error: Exception) -> Refusal:
     """Our set-up reads much of ComfyUI's insides, and any of that may change. Stock can still run."""
-    if is_out_of_memory(error) or is_cancel(error) or isinstance(error, StrictError):
+    if must_pass(error) or isinstance(error, StrictError):
         raise error
     LOG.debug("Qwen Fast: the set-up failed.", exc_info=error)
     return Refusal(f"the fast path could not be set up ({error!r})", UPDATE)

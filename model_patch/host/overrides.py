@@ -3,11 +3,13 @@
 | Object  | Attribute                              | For                        | By                         |
 |---------|----------------------------------------|----------------------------|----------------------------|
 | block   | `forward`                              | one forward                | `block_forwards`           |
+| block   | `forward`, on its modulation           | timing it both ways        | `block_forwards`           |
 | network | `_modules`                             | the first-use check of 2.1 | `first_blocks_only`        |
 | network | `reset_prefix_cache`                   | a run of 2.1               | `on_prefix_reset`          |
 | layer   | `weight_function`                      | the first-use check        | `multiplied_in_16_bits`    |
 | layer   | `weight_function`                      | a run                      | `with_weight_functions`    |
 | layer   | `weight_function`                      | one fetch                  | `without_weight_functions` |
+| layer   | `_parameters`, and what patches them   | timing stock's block       | `unpatched_on_card`        |
 | layer   | `_forward_pre_hooks`                   | the first-use check        | `inputs_shown`             |
 | layer   | `_v`                                   | a run                      | `off_card`                 |
 | layer   | `_v`                                   | one capture                | `known_to_be_pinned`       |
@@ -32,8 +34,10 @@ The patcher of a Qwen Fast Text Encoder's CLIP is our own clone, and keeps its `
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .types import Guider, Layer, Patcher, Transformer
@@ -129,6 +133,23 @@ def with_weight_functions(
 
 def casts_replaced(casts: Iterable[tuple[Layer, Callable[..., object]]]) -> Override:
     return _overriding("cast_bias_weight", casts)
+
+
+@contextmanager
+def unpatched_on_card(layers: Sequence[Any], device: torch.device) -> Iterator[None]:
+    """Each layer meanwhile holds its stored weights on `device`, where ComfyUI neither streams nor patches them."""
+
+    def moved(layer: Layer) -> dict[str, Tensor | None]:
+        return {name: None if part is None else part.to(device) for name, part in layer._parameters.items()}
+
+    cast = [layer for layer in layers if "cast_bias_weight" in vars(layer)]
+    with (
+        _overriding("_parameters", ((layer, moved(layer)) for layer in layers)),
+        _overriding("weight_function", ((layer, []) for layer in layers)),
+        _overriding("bias_function", ((layer, []) for layer in layers)),
+        casts_replaced((layer, MethodType(type(layer).cast_bias_weight, layer)) for layer in cast),
+    ):
+        yield
 
 
 @contextmanager

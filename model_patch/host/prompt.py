@@ -67,7 +67,7 @@ class Prompt:
 class Caller(NamedTuple):
     prompt: Prompt
     node: str
-    index: int  # a node runs once for each item of a list
+    item: int  # a node runs once for each item of a list
 
 
 def caller() -> Caller | None:

@@ -1,4 +1,4 @@
-"""Cuts a call of the 20B model's block down to the size of the first-use check."""
+"""Cuts a call of the 20B model's block down for the first-use check, or for timing."""
 
 import torch
 
@@ -9,13 +9,13 @@ from .buffers import Call
 ROWS = 32  # of the text, of the image, and of references that have their own modulation
 
 
-def cropped(call: Call) -> Call:
+def cropped(call: Call, rows: int = ROWS) -> Call:
     """Rows keep their own positions, which lie all over the picture."""
     image, text, split = call.hidden_states, call.encoder_hidden_states, call.timestep_zero_index
-    text_rows = spread(text.shape[1], ROWS, text.device)
-    image_rows = spread(split or image.shape[1], ROWS, image.device)
+    text_rows = spread(text.shape[1], rows, text.device)
+    image_rows = spread(split or image.shape[1], rows, image.device)
     if split is not None:
-        references = split + spread(image.shape[1] - split, ROWS, image.device)
+        references = split + spread(image.shape[1] - split, rows, image.device)
         split, image_rows = len(image_rows), torch.cat([image_rows, references])
     mask = call.encoder_hidden_states_mask
     if mask is not None:  # the verdict stands for all masks, and this one may hide next to nothing

@@ -19,6 +19,7 @@ from ..runtime import check
 from ..runtime.blocks import GRADIENTS
 from ..runtime.context import RunContext
 from ..runtime.guard import guarded
+from ..runtime.speedup import MOST_ROWS, Race, Stopwatch
 from . import layers, modulation
 from .block import forward
 from .buffers import Buffers, Call
@@ -52,6 +53,7 @@ class DualStream:
         self._interference = Interference(self._network)
         self._refusal = self._source_refusal()
         self._half_fma = self._refusal is None and self._settle_rounding()
+        self._stopwatch = Stopwatch(context)
         self._loop_is_stock = False
         self._last: PreparedCall | None = None
 
@@ -155,7 +157,7 @@ class DualStream:
         if isinstance(prepared, Refusal):
             return prepared
         context, verdicts = self._context, self._context.state.verdicts
-        key = (context.policy, block.layout, prepared.check_key)
+        key = (context.policy, context.attends_in_8_bits, block.layout, prepared.check_key)
         if key not in verdicts:
             self._stop_sharing(kwargs)  # the check overwrites the buffers, and stock needs the streams if it fails
             prepared = prepared._replace(call=Call(**kwargs), shares_buffers=False)
@@ -164,6 +166,9 @@ class DualStream:
             outcome = verdicts[key] or self._run(block, prepared)
         if isinstance(outcome, Refusal):
             self._blocks[block.number] = outcome  # or each of its calls would lay out buffers for nothing
+        elif self._stopwatch.is_due(key, prepared.call.hidden_states.shape[:2].numel()):
+            outcome, self._last = tuple(x.clone() for x in outcome), None
+            self._stopwatch.time(block.linears, partial(self._race, block, prepared, stock, kwargs))
         return outcome
 
     def _first_use(
@@ -202,6 +207,16 @@ class DualStream:
             return check.Outputs(streams, [x for calls in attended for x in calls])
 
         return check.Trial(lambda: [getattr(call, name) for name in STREAMS], ours, theirs)
+
+    def _race(
+        self, block: DualBlock, whole: PreparedCall, stock: Callable[..., Streams], passed: Collection[str]
+    ) -> Race:
+        call = cropped(whole.call, max(MOST_ROWS // len(whole.call.hidden_states), 1))
+        prepared = self._lay_out(block, call, whole.premises)
+        assert not isinstance(prepared, Refusal), prepared
+        theirs = partial(stock, **{name: getattr(call, name) for name in passed})
+        modulating = [modules.layer_at(block.module, name) for name in ("img_mod", "txt_mod")]
+        return Race(partial(self._run, block, prepared), theirs, modulating)
 
     def _run(self, block: DualBlock, prepared: PreparedCall) -> Streams:
         call, buffers = prepared.call, prepared.buffers

@@ -1,4 +1,4 @@
-"""Cuts a forward of Qwen-Image 2.1 down to the size of the first-use check."""
+"""Cuts a forward of Qwen-Image 2.1 down for the first-use check, or for timing."""
 
 from functools import partial
 
@@ -14,7 +14,7 @@ TARGET_SIDE = 8
 REFERENCE_SIDE = 4
 
 
-def cropped(call: Call, first_block: nn.Module) -> Call:
+def cropped(call: Call, first_block: nn.Module, side: int = TARGET_SIDE) -> Call:
     tokens = call.context.shape[1]
     text = call.context.index_select(1, spread(tokens, TEXT_ROWS, call.context.device))
     references = call.ref_latents and [_corner(latent, REFERENCE_SIDE) for latent in call.ref_latents]
@@ -22,7 +22,7 @@ def cropped(call: Call, first_block: nn.Module) -> Call:
     options = hooks.with_stand_ins(call.options)
     if hooks.block_replacements(options):
         options["patches_replace"] = {"dit": {("single_block", 0): partial(_like_a_controlnet, first_block)}}
-    return Call(_corner(call.x, TARGET_SIDE), call.timesteps, text, references, slots, options)
+    return Call(_corner(call.x, side), call.timesteps, text, references, slots, options)
 
 
 def _corner(latent: Tensor, side: int) -> Tensor:

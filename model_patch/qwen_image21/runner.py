@@ -1,5 +1,6 @@
 """Qwen-Image 2.1's forward. ComfyUI's embedders and last layer run as they are; the loop and its cache are ours."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -22,6 +23,7 @@ from ..runtime.attention import head_count
 from ..runtime.blocks import GRADIENTS
 from ..runtime.context import RunContext
 from ..runtime.guard import guarded
+from ..runtime.speedup import MOST_ROWS, Race, Stopwatch
 from . import layers
 from .buffers import Call, Forward, PrefixPass, Segment, TargetPass, Whole
 from .crop import cropped
@@ -55,6 +57,7 @@ class SingleStream:
         self._cache = PrefixCache(context.patcher, context.report)
         self._blocks: list[SingleBlock] = []
         self._interference = Interference(self._network)
+        self._stopwatch = Stopwatch(context)
         self._overrides = ExitStack()
         self._overrides.enter_context(overrides.on_prefix_reset(self._network, self._cache.free))
         self._report.leave_out(["text_qkv"], "Qwen-Image 2.1 has no separate text stream")
@@ -111,17 +114,27 @@ class SingleStream:
         """Compares whole forwards through the first blocks, which covers the sequence, masks and embedding too."""
         context, blocks = self._context, self._blocks[:CHECKED_BLOCKS]
         hooked = (hooks.ATTENTION_OVERRIDE in call.options, *hooks.hook_names(call.options))
-        key = (context.policy, *(block.layout for block in blocks), len(call.ref_latents or ()), hooked)
-        if key in context.state.verdicts:
-            return context.state.verdicts[key]
+        layouts = (block.layout for block in blocks)
+        key = (context.policy, context.attends_in_8_bits, *layouts, len(call.ref_latents or ()), hooked)
         linears = [linear for block in blocks for linear in block.linears]
-        with overrides.first_blocks_only(self._network, len(blocks)):
-            return check.first_use(context, key, linears, partial(self._trial, call, blocks, stock))
+        if key not in context.state.verdicts:
+            with overrides.first_blocks_only(self._network, len(blocks)):
+                if refusal := check.first_use(context, key, linears, partial(self._trial, call, blocks, stock)):
+                    return refusal
+        refusal = context.state.verdicts.get(key)
+        if refusal is None and self._stopwatch.is_due(key, call.x[:, 0].numel()):
+            with overrides.first_blocks_only(self._network, len(blocks)):
+                self._stopwatch.time(linears, partial(self._race, call, blocks, stock))
+        return refusal
+
+    def _race(self, whole: Call, blocks: list[SingleBlock], stock: partial[Tensor]) -> Race:
+        """Whole forwards through the first blocks. The prefix is cut short, as the cache spares it from later steps."""
+        call = cropped(whole, blocks[0].module, max(math.isqrt(MOST_ROWS // len(whole.x)), 1))
+        return Race(lambda: self._run(call, self._lay_out(call), blocks), partial(_uncached, stock, call))
 
     def _trial(self, whole: Call, blocks: list[SingleBlock], stock: partial[Tensor]) -> check.Trial:
         """Attention is compared in the first block, where both sides have the same input."""
         call = cropped(whole, blocks[0].module)
-        call.options[CACHE_OPTIONS] = {"device": "off"}
 
         def ours() -> check.Outputs:
             forward = self._lay_out(call)
@@ -132,7 +145,7 @@ class SingleStream:
 
         def theirs() -> check.Outputs:
             with check.inputs_of([blocks[0].layers.out.original]) as (attended,):
-                out = stock(*call, prefix_cache=None) if "prefix_cache" in stock.keywords else stock(*call)
+                out = _uncached(stock, call)
             return check.Outputs([out], attended[0].tensor_split([-call.x.shape[2] * call.x.shape[3]], dim=1))
 
         return check.Trial(lambda: [self._run(call, self._lay_out(call), [])], ours, theirs)
@@ -222,3 +235,8 @@ class SingleStream:
             entry.put(block.number, prefix.advance(block, last))
         assert entry is not None
         return entry.get(block.number, like)  # also on the first step, so that a quantised cache serves all alike
+
+
+def _uncached(stock: partial[Tensor], call: Call) -> Tensor:
+    call.options[CACHE_OPTIONS] = {"device": "off"}
+    return stock(*call, prefix_cache=None) if "prefix_cache" in stock.keywords else stock(*call)

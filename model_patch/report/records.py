@@ -45,7 +45,7 @@ def record(model: Patcher, status: Status) -> None:
         return
     prompt = here.prompt
     for node in prompt.with_parents(here.node):
-        _keep((prompt.signature(node), here.index), json.dumps(status))
+        _keep((prompt.signature(node), here.item), json.dumps(status))
     for node in prompt.upstream(here.node):
         if prompt.class_name(node) == "QwenSpeedMode" and prompt.signature(node) == model.get_attachment(ORIGIN):
             tell_client(EVENT, {"prompt_id": prompt.id, "node": node, "status": status | {"source": "this run"}})
@@ -57,7 +57,7 @@ def run_behind(latent_input: str) -> Status | Unrecorded:
         raise UntoldError("this ComfyUI does not say which node is running")
     prompt, node = here.prompt, here.prompt.sources(here.node).get(latent_input)
     while node is not None:
-        if found := _recorded(prompt.signature(node), here.index):
+        if found := _recorded(prompt.signature(node), here.item):
             return found
         if _is_sampler(prompt, node):
             return Unrecorded.NOT_SAMPLED if _denoises_nothing(prompt, node) else Unrecorded.STOCK

@@ -6,13 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels.attention import attention
-from ..host.hooks import user_chose_attention
+from ...kernels.backend import Refusal
+from ..host.attention import is_known_to_keep_nothing
+from ..host.hooks import ATTENTION_OVERRIDE, user_chose_attention
 from ..host.modules import child, layer_at
 from ..host.types import Options, Transformer
 from .context import RunContext
 
 LONGEST_UNPLANNED = 9000  # beyond this, one forward on our kernel loses more than cuDNN's planning takes
 PREFERENCE = "comfy_attention"  # in newer ComfyUIs, the part of an attention module that may name a back end
+MASKED = Refusal("the prompt has a mask, and attention under one stays in 16 bits")
 
 
 def head_count(network: Transformer) -> int:
@@ -43,29 +46,52 @@ class Attention:
         *self._by_head, self._out_by_head = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in qkv_out)
         self._shape = (*self._q.shape, self._k.shape[1])
         self.chosen_by_user = user_chose_attention(stock, options)
+        # Sage may sum strided keys in another order, so mode exact keeps to stock's layout.
+        self._reads_in_place = not context.policy.stock_arithmetic and is_known_to_keep_nothing(stock, options)
 
     def __call__(self, module: nn.Module, last_block: bool, mask: Tensor | None = None) -> None:
+        context, preferred = self._context, getattr(child(module, PREFERENCE), "function", None)
+        if self._in_8_bits(mask, preferred is not None):
+            return
+        if self.chosen_by_user or preferred or mask is not None or context.report.is_off("attention"):
+            self.as_stock(module, mask, self._reads_in_place)
+        else:
+            self._on_cudnn(last_block)
+
+    def _in_8_bits(self, mask: Tensor | None, file_has_chosen: bool) -> bool:
+        """Whether it ran. The switch is for one MODEL, so it goes before the flags, which are for all."""
+        kernel, report = self._context.int8_attention, self._context.report
+        if kernel is None:
+            return False
+        if file_has_chosen or ATTENTION_OVERRIDE in self._options:
+            report.leave_out(["attention_8bit"], "the attention that you chose runs instead")
+            return False
+        if isinstance(kernel, Refusal) or mask is not None:
+            report.count("attention_8bit", kernel if isinstance(kernel, Refusal) else MASKED)
+            return False
+        self._out_by_head.copy_(kernel(*self._by_head))
+        report.count("attention_8bit")
+        return True
+
+    def _on_cudnn(self, last_block: bool) -> None:
         """cuDNN keeps the CPU busy for 40 ms or more at each new length, while the card would have nothing to do.
 
-        So a run's first forward uses our kernel up to its last block, and cuDNN plans while those blocks compute.
+        So on Hopper a run's first forward uses our kernel up to its last block, and cuDNN plans while those compute.
         This holds whether or not a plan is cached, so the result never depends on earlier prompts.
         """
-        context, preferred = self._context, getattr(child(module, PREFERENCE), "function", None)
-        if self.chosen_by_user or preferred or mask is not None or context.report.is_off("attention"):
-            self.as_stock(module, mask)
-            return
-        if last_block or self._shape[-1] > LONGEST_UNPLANNED:
+        context, card = self._context, self._context.policy.card
+        if last_block or self._shape[-1] > LONGEST_UNPLANNED or not (card and card.hopper):
             context.attended.add(self._shape)
         operands = (self._q, self._k, self._v, self._heads, self._out)
         if self._shape in context.attended or not context.ops.attempt(attention, *operands):
             self._out_by_head.copy_(on_cudnn(*self._by_head))
             context.report.count("attention")
 
-    def as_stock(self, module: nn.Module, mask: Tensor | None = None) -> None:
+    def as_stock(self, module: nn.Module, mask: Tensor | None = None, in_place: bool = False) -> None:
         preferred, operands = child(module, PREFERENCE), self._by_head
         arguments = {"transformer_options": self._options} | (
             {} if preferred is None else {"preferred_attention": preferred}
         )
-        if self.chosen_by_user:  # foreign code may keep what it is given, and our buffers are about to be reused
+        if self.chosen_by_user and not in_place:  # foreign code may keep what it is given, and our buffers are reused
             operands = [x.clone(memory_format=torch.contiguous_format) for x in operands]
         self._out.copy_(self._stock(*operands, self._heads, mask, skip_reshape=True, **arguments))

@@ -44,6 +44,7 @@ class Distances(NamedTuple):
 # attention, whose limit is the wider because a sharper softmax magnifies rounding.
 LIMITS_16_BIT = Distances(0.03, 0.05)
 LIMITS_8_BIT = Distances(0.2, 0.25)
+LIMITS_8_BIT_ATTENTION = Distances(0.1, 0.15)  # with linear layers in 16 bits
 OTHER_SHAPES = Refusal("the first-use check found that stock's output has another shape or type", UPDATE)
 OTHER_BITS = Refusal("the first-use check found bits that differ from stock's", UPDATE)
 
@@ -88,11 +89,20 @@ def _hold(context: RunContext, key: Hashable, linears: Sequence[Decision], trial
     if isinstance(outputs, Refusal):
         context.state.verdicts[key] = outputs
     elif all(bool(x.isfinite().all()) for x in expected.streams):
-        limits = None if context.policy.mode == "exact" else LIMITS_8_BIT if eight_bit else LIMITS_16_BIT
-        judge = partial(_verdict, stock=expected, given=trial.given, limits=limits)
+        judge = partial(_verdict, stock=expected, given=trial.given, limits=_limits(context, eight_bit))
         # A LoRA on an 8-bit layer is rounded only after the call that loads it, so a second try may agree.
         context.state.verdicts[key] = judge(outputs) and judge(ours())
+    if context.attends_in_8_bits and (refusal := context.state.verdicts.get(key)):
+        context.state.verdicts[key] = refusal._replace(fix="Turn attention_8bit off in Qwen Speed Mode.")
     return context.state.verdicts.get(key)
+
+
+def _limits(context: RunContext, eight_bit: bool) -> Distances | None:
+    if context.policy.mode == "exact":
+        return None
+    if eight_bit:
+        return LIMITS_8_BIT
+    return LIMITS_8_BIT_ATTENTION if context.attends_in_8_bits else LIMITS_16_BIT
 
 
 def _verdict(

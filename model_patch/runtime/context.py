@@ -7,6 +7,7 @@ import torch
 
 from ...kernels.backend import Refusal, vendor_refusal
 from ...kernels.dispatch import Dispatcher
+from ..host.attention import int8_attention
 from ..host.patchers import network
 from ..host.types import Layer, Patcher
 from ..linear.apply import Linears
@@ -31,6 +32,7 @@ class RunContext:
         report: Report,
         bring_back: Callable[[Layer], None],
         several_cards: bool,
+        attention_8bit: bool = False,
     ) -> None:
         """`bring_back` lets a layer onto the card that the plan had kept off it."""
         self.patcher, self.network, self.plan, self.policy = patcher, network(patcher), plan, plan.policy
@@ -45,8 +47,17 @@ class RunContext:
 
         if self.policy.stock_arithmetic:
             report.leave_out(["fused_gelu", "attention"], "it needs our kernels, which do not run here", overrule=False)
-        elif self.policy.card and not self.policy.card.hopper:
+        elif self.policy.card and self.policy.card.kind.attention == "cudnn":
+            if attention_8bit:
+                report.leave_out(["attention_8bit"], "cuDNN's attention is faster on this card")
+        else:
             report.leave_out(["attention"], "ComfyUI's own back end is kept; others are measured on Hopper cards only")
+        wanted = attention_8bit and not report.is_off("attention_8bit")
+        self.int8_attention = no_kernels or int8_attention(self.device) if wanted else None
+
+    @property
+    def attends_in_8_bits(self) -> bool:
+        return callable(self.int8_attention)
 
     def decision(self, name: str, layer: Layer, role: Role) -> Decision:
         decision = self.plan.decision(self.patcher, name, layer, role)

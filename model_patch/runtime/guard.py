@@ -11,13 +11,18 @@ from .context import RunContext
 Result = TypeVar("Result")
 
 
+def must_pass(error: Exception) -> bool:
+    """ComfyUI has its own answers to these, and a fallback would hide them."""
+    return is_out_of_memory(error) or is_cancel(error)
+
+
 def guarded(context: RunContext, what: str, work: Callable[[], Result]) -> Result | Refusal:
     """What `work` counts is passed on only if it succeeds, and only then, so the error of `strict` is never caught."""
     try:
         with context.report.withheld() as tally:
             result = work()
     except Exception as error:
-        if is_out_of_memory(error) or is_cancel(error):
+        if must_pass(error):
             raise
         return Refusal(f"{what} failed ({error!r})", UPDATE)
     if not isinstance(result, Refusal):

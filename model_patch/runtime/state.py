@@ -31,6 +31,7 @@ class ModelState:
         self.modulation = Table(device)
         self.loras = Loras(device)
         self.verdicts: dict[Hashable, Refusal | None] = {}  # of first-use checks, by what each covered
+        self.speedups: dict[Hashable, float | None] = {}  # of a block over stock's; None where timing it failed
         self.broken: dict[str, Refusal] = {}  # features whose kernel did not build
         self.user: int | None = None  # id of the patcher that ran last
         self.running = False

@@ -1,6 +1,5 @@
 """The encoder's linear layers: which of them the fast block takes, and their products. Inputs stay in 16 bits."""
 
-from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
@@ -32,7 +31,7 @@ class Products:
         self._fp32 = torch.empty(0, dtype=torch.float32, device=context.device)
         self._patched: set[Layer] = set()
         # Deciding takes about as long as a short prompt's products, so the results stay with the CLIP.
-        self._decisions: dict[Hashable, Decision | Refusal] = memo(context.patcher).setdefault("decisions", {})
+        self._decisions: dict[object, Decision | Refusal] = memo(context.patcher).setdefault("decisions", {})
 
     def decision(self, name: str, layer: Layer) -> Decision | Refusal:
         """`name` is the layer's in the patches."""

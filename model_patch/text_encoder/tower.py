@@ -7,16 +7,17 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...kernels.backend import Refusal, is_out_of_memory
+from ...kernels.backend import Refusal
 from ..host.encoder_blocks import DECODER, VISION, Design, is_patched_at_each_fetch, read_block
 from ..host.modules import layer_at
 from ..host.prefetch import unrecorded
-from ..host.sampling import is_cancel, stop_if_cancelled
+from ..host.sampling import stop_if_cancelled
 from ..host.version import UPDATE
 from ..linear.decision import Decision
 from ..runtime.blocks import GRADIENTS, Block, Stage
 from ..runtime.check import Outputs, Trial, first_use, inputs_of
 from ..runtime.context import RunContext
+from ..runtime.guard import must_pass
 from . import block as fast_block
 from .attention import Attention, Masked, within
 from .block import Buffers, Layers
@@ -95,7 +96,7 @@ class Tower:
                 call = self._read(*args, **kwargs)
                 refusal = self._run(block, call, lambda: type(block.module).forward(block.module, *args, **kwargs))
         except Exception as error:
-            if is_out_of_memory(error) or is_cancel(error) or isinstance(error, TowerRefusedError):
+            if must_pass(error) or isinstance(error, TowerRefusedError):
                 raise
             refusal = Refusal(f"the fast block failed ({error!r})", UPDATE)
         if refusal is not None:
@@ -120,7 +121,7 @@ class Tower:
             self._attentions[id(call.pattern)] = call.pattern, self._attention(call.pattern)
         attention = self._attentions[id(call.pattern)][1]
         run = partial(fast_block.forward, self._context, self._products, block, buffers, attention)
-        kind = (block.layout, type(attention), call.cos.ndim, buffers.rows <= FEW_ROWS)
+        kind = (block.layout, isinstance(attention, Masked), call.cos.ndim, buffers.rows <= FEW_ROWS)
         if refusal := self._check(kind, block, run, stock):
             return refusal
         run()

@@ -10,7 +10,7 @@ from qwen_fast.kernels import upcast
 from qwen_fast.model_patch.graphs import store
 from qwen_fast.model_patch.linear.formats import fp8, gguf
 from qwen_fast.model_patch.qwen_image import buffers
-from qwen_fast.model_patch.runtime import context
+from qwen_fast.model_patch.runtime import context, speedup
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +36,10 @@ def _unpacking_by_reference_in_the_interpreter(monkeypatch):
     for module, name in ((gguf, "unpack"), (gguf, "unpack_rotated"), (fp8, "unpack_fp8")) if INTERPRETED else ():
         operation = getattr(module, name)
         monkeypatch.setattr(module, name, replace(operation, native=operation.reference))
+
+
+@pytest.fixture(autouse=True)
+def _untimed(request, monkeypatch):
+    """Timing a block runs it three more times, which takes the interpreter long. On a card every test does it."""
+    if INTERPRETED and request.path.name != "test_speedup.py":
+        monkeypatch.setattr(speedup.Stopwatch, "is_due", lambda *_: False)

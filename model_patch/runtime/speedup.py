@@ -1,0 +1,110 @@
+"""Times a block both ways on the user's card. The ratio goes into the status, and never changes the path."""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..host import overrides
+from ..host.residency import is_streamed
+from ..host.sampling import is_cancel
+from ..linear.decision import REPLACED, Decision
+from .context import RunContext
+
+LOG = logging.getLogger(__name__)
+MOST_ROWS = 4096  # of a batch's pictures together: enough to keep any card busy, and stock needs little VRAM for them
+ROUNDS = 2
+HEAD_START = 20_000_000  # clock cycles, about 10 ms, in which all launches of a block reach the card's queue
+
+
+class Race(NamedTuple):
+    ours: Callable[[], object]
+    stock: Callable[[], object]
+    constant: Sequence[nn.Module] = ()  # these run once, so that neither side pays for them
+
+
+class Stopwatch:
+    """For one run. A ratio holds for as long as the loaded model, and for jobs of up to twice the rows."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context, self._is_waiting = context, context.policy.card is not None
+
+    def is_due(self, key: Hashable, rows: int) -> bool:
+        """True at most once. If the ratio for `key` is known, it is reported instead."""
+        if not self._is_waiting:
+            return False
+        self._is_waiting, self._key = False, (key, min(rows, MOST_ROWS).bit_length(), self._replays)
+        self._report()
+        return self._key not in self._context.state.speedups
+
+    def time(self, linears: Sequence[Decision], race: Callable[[], Race]) -> None:
+        """It overwrites the arena's contents.
+
+        Streamed weights would time the bus, and another pack's code may count its calls. A later run then tries again.
+        """
+        context = self._context
+        if any(linear.why_called is REPLACED or is_streamed(linear.source, context.device) for linear in linears):
+            return
+        try:
+            with context.checking():
+                ratio = context.state.speedups[self._key] = self._ratio(linears, race())
+        except Exception as error:
+            if is_cancel(error):
+                raise
+            LOG.debug("Qwen Fast: a block could not be timed.", exc_info=error)
+            context.state.speedups[self._key] = None
+        else:
+            if ratio < 1:
+                LOG.warning("Qwen Fast: a block runs at %.2f times stock's speed. %s", ratio, self._advice())
+        torch.cuda.empty_cache()  # the other blocks are about to load
+        self._report()
+
+    @property
+    def _replays(self) -> bool:
+        return not (self._context.why_no_graphs or self._context.report.is_off("cuda_graph"))
+
+    def _ratio(self, linears: Sequence[Decision], race: Race) -> float:
+        """Stock is timed at its best: with its weights on the card, and no LoRA left to add to them."""
+        replays = self._replays and not any(linear.why_called for linear in linears)
+        with overrides.block_forwards((module, _once(module.forward)) for module in race.constant):
+            ours = milliseconds(race.ours, replays)
+            with overrides.unpatched_on_card([linear.original for linear in linears], self._context.device):
+                return milliseconds(race.stock, False) / ours
+
+    def _report(self) -> None:
+        if ratio := self._context.state.speedups.get(self._key):
+            self._context.report.record_speedup(ratio, self._advice())
+
+    def _advice(self) -> str:
+        if self._context.attends_in_8_bits:
+            return "Try attention_8bit off in Qwen Speed Mode."
+        if self._context.policy.mode == "8bit":
+            return "Try mode fast in Qwen Speed Mode."
+        return "Try native_kernels off in Qwen Speed Mode."
+
+
+def milliseconds(work: Callable[[], object], replays: bool) -> float:
+    """Graphs spare the time that launching takes. So for work that `replays`, only the card's own time counts."""
+    times = []
+    for _ in range(1 + ROUNDS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        if replays:
+            torch.cuda._sleep(HEAD_START)
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return float(min(times[1:]))
+
+
+def _once(forward: Callable[..., object]) -> Callable[..., object]:
+    results: list[object] = []
+
+    def remembered(*args: Any) -> object:
+        results[:] = results or [forward(*args)]
+        return results[0]
+
+    return remembered
