@@ -37,7 +37,7 @@ FILES = [file for folder in ("kernels", "model_patch", "nodes", "tools") for fil
 TREES = {".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_text("utf-8")) for file in FILES}
 COMFYUI = ("comfy", "comfy_aimdo", "comfy_kitchen", "comfy_api", "nodes", "folder_paths", "server")
 NOT_COMFYUIS = {"_replace", "_fields", "_asdict", "_C", "_addmm_activation", "_cuda_endAllocateToPool"}
-NOT_COMFYUIS |= {"_scaled_dot_product_cudnn_attention", "_cuda_endAllocateCurrentStreamToPool"}
+NOT_COMFYUIS |= {"_scaled_dot_product_cudnn_attention", "_cuda_endAllocateCurrentStreamToPool", "_sleep"}
 
 
 def part_of(module):

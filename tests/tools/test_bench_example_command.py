@@ -7,12 +7,13 @@ import comfy.ops
 import comfy.sd
 import comfy.text_encoders.llama
 import comfy.utils
+import pytest
 import torch
 from PIL import Image
 
 from qwen_fast.tools import cli
 from qwen_fast.tools.bench.card import Card
-from qwen_fast.tools.bench_example import table
+from qwen_fast.tools.bench_example import cases, table
 from qwen_fast.tools.bench_example.session import Session
 from qwen_fast.tools.seeded.text_encoder import encoder_layout
 from qwen_fast.tools.server import examples
@@ -33,19 +34,22 @@ def test_the_example_is_timed_beside_stock(tmp_path, capsys):
 def test_the_table_has_each_contender_s_stages(server, example_files):
     example = examples.with_inputs(examples.load(examples.LIGHTNING), "EmptySD3LatentImage", width=16, height=16)
     example = examples.with_inputs(example, "QwenFastSampler", steps=1)
-    options = argparse.Namespace(also=[], cases=["lora"], vram=[], prompts=1, no_encoder=True)
+    options = argparse.Namespace(also=[], cases=["lora", "encoder"], vram=[], prompts=1, no_encoder=True)
     rows = {}
     for contender, _ in table.jobs(options):
         for name, figure in table.rows(Session(server, example, contender, encoder=False), Card(), options):
             rows.setdefault(name, {})[contender] = figure
     for contender in ("fast", "stock"):
         assert rows["whole card: sampler, s"][contender] > 0
+    assert set(rows["60 tokens: encoder, s"]) == {"fast", "stock"}
     assert set(rows["no LoRA: sampler, s"]) == {"fast"}
     assert "x)" in table.as_text(rows)
 
 
-def test_a_new_prompt_changes_only_the_positive_text():
+@pytest.mark.parametrize("edit", [False, True])
+def test_a_new_prompt_changes_only_the_positive_text(edit):
     example = examples.load(examples.LIGHTNING)
+    example = cases.edit_job(example, 0) if edit else example
     changed = examples.with_prompt(example, "A fox")
     assert [node["_meta"]["title"] for key, node in changed.items() if node != example[key]] == ["Prompt"]
 

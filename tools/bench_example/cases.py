@@ -1,5 +1,6 @@
 """What people do with the example besides changing its text. Each case yields named figures for one contender."""
 
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 Rows = Iterator[tuple[str, float]]
 # The model's seven usual aspect ratios, as shares of the square picture's side.
 SHAPES = [(83, 83), (104, 58), (58, 104), (92, 69), (69, 92), (99, 66), (66, 99)]
+USUAL_TOKENS = 60
 STRENGTHS = [1 - step / 20 for step in range(1, 11)]
 
 
@@ -34,7 +36,31 @@ def lora(session: Session, prompts: int) -> Rows:
 
 def restart(session: Session, name: str) -> Rows:
     """For a server that has run nothing yet."""
-    yield f"first prompt{name}, s", session.prompt().picture
+    timing = session.prompt()
+    yield f"first prompt{name}, s", timing.picture
+    yield f"first prompt{name}: encoder, s", timing.encoder
+
+
+def encoder(session: Session, card: "Card", prompts: int) -> Rows:
+    session.empty_card()
+    with card.watch() as readings:
+        seconds = [session.encode(USUAL_TOKENS) for _ in range(2 + prompts)][2:]  # one loads, and one records graphs
+    yield f"{USUAL_TOKENS} tokens: encoder, s", statistics.median(seconds)
+    if readings:
+        yield f"{USUAL_TOKENS} tokens: encoder's VRAM, GiB", round(max(readings) - readings[0], 2)
+
+
+def edit(session: Session, prompts: int) -> Rows:
+    timings = [session.prompt(edit_job(session.example, colour)) for colour in range(1 + prompts)]
+    yield from _stages("edit", median(timings[1:]))
+
+
+def edit_job(example: Json, colour: int) -> Json:
+    """The Edit example in 4 steps at cfg 1, on the other example's file. Each colour is a new picture."""
+    job = examples.with_inputs(examples.load(examples.EDIT), "QwenFastSampler", steps=4, cfg=1)
+    picture = {"width": 1024, "height": 1024, "batch_size": 1, "color": colour}
+    job[examples.node_id(job, "LoadImage")] = {"class_type": "EmptyImage", "inputs": picture}
+    return examples.with_inputs(job, "QwenFastLoader", **examples.inputs_of(example, "QwenFastLoader"))
 
 
 def strengths(session: Session) -> Rows:

@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 
 from ..arguments import picture_side, positive, several_of, several_positive
-from ..host import SHARED_MEMORY, shared_memory_holds, start_host
+from ..host import SHARED_MEMORY, ToolError, shared_memory_holds, start_host
 from ..recipe import FULL_BLOCKS, LORA_RANK
 from ..server import Server, examples
 from ..server.client import PromptError, Result
@@ -43,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.no_encoder and "edit" in options.cases:
+        raise ToolError("The case edit needs the text encoder. Leave out --no-encoder.")
     started = time.perf_counter()
     example = examples.load(examples.LIGHTNING)
     if options.size:

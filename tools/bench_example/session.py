@@ -1,4 +1,4 @@
-"""Sends variants of the Lightning example to one server, and times their stages."""
+"""Sends variants of the examples to one server, and times their stages."""
 
 import itertools
 import statistics
@@ -13,7 +13,7 @@ from ..server.workflow import Workflow
 
 STOCK = "stock"
 SAMPLERS = ("QwenFastSampler", "KSampler")
-ENCODERS = ("CLIPTextEncode", "SeededConditioning")
+ENCODERS = ("CLIPTextEncode", "TextEncodeQwenImageEditPlus", "SeededConditioning")
 
 
 class Timing(NamedTuple):
@@ -56,6 +56,12 @@ class Session:
         self.prompt(workflow)
         return median(self.prompt(workflow) for _ in range(prompts))
 
+    def encode(self, tokens: int) -> float:
+        """The seconds for a new text of about that length, with nothing sampled."""
+        flow = examples.with_prompt(self.example, next(self._texts).partition(",")[0] + " boat" * (tokens - 4))
+        sink = {"class_type": "Sink", "inputs": {"value": [examples.prompt_node(flow), 0]}}
+        return _spent(self._run_beside({"sink": sink}, flow), flow | {"sink": sink}, ENCODERS)
+
     def empty_card(self) -> None:
         """Cached nodes stay, so no file is opened again."""
         self._run_beside(Workflow(release={"class_type": "ReleaseMemory", "inputs": {"unload": True}}))
@@ -64,9 +70,9 @@ class Session:
         result = self._run_beside(Workflow(vram={"class_type": "VramInUse", "inputs": {}}))
         return int(result.outputs["vram"]["bytes"][0])
 
-    def _run_beside(self, nodes: Json) -> Result:
+    def _run_beside(self, nodes: Json, workflow: Json | None = None) -> Result:
         """ComfyUI drops the cached outputs of nodes that a prompt lacks, so the example comes too, with no output."""
-        flow = self._for_contender(self.example)
+        flow = self._for_contender(workflow or self.example)
         idle = {key: node for key, node in flow.items() if node["class_type"] not in ("SaveImage", "QwenKernelStatus")}
         return self.server.client.run(idle | nodes)
 

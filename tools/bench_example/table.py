@@ -12,7 +12,7 @@ from .session import STOCK, Session
 if TYPE_CHECKING:
     from ..bench.card import Card
 
-CASES = ("lora", "laps", "working", "strengths", "bf16")
+CASES = ("lora", "laps", "working", "strengths", "encoder", "edit", "bf16")
 BF16_FILE = "qwen_image_bf16.safetensors"
 Table = dict[str, dict[str, float]]  # by row, then by contender
 
@@ -29,16 +29,20 @@ def measure(example: Json, options: argparse.Namespace, servers: Sequence[Server
         job = examples.with_inputs(example, "QwenFastLoader", unet_name=BF16_FILE) if on_bf16 else example
         return Session(server, job, contender, not options.no_encoder)
 
+    def record(contender: str, found: cases.Rows) -> None:
+        for name, figure in found:
+            table.setdefault(name, {})[contender] = figure
+            print(f"{contender}, {name}: {figure}", flush=True)
+
     compiler, *fresh = servers
-    for contender, on_bf16 in jobs(options):
-        if contender != STOCK:
-            session_on(compiler, contender, on_bf16).prompt()
+    first, *others = (session_on(compiler, *job) for job in jobs(options) if job[0] != STOCK)
+    record(first.contender, cases.restart(first, " on the kernel cache as found"))
+    for session in others:
+        session.prompt()
     _stop(compiler)
     for (contender, on_bf16), server in zip(jobs(options), fresh, strict=True):
         session = session_on(server, contender, on_bf16)
-        for name, figure in cases.restart(session, " on a bf16 file") if on_bf16 else rows(session, Card(), options):
-            table.setdefault(name, {})[contender] = figure
-            print(f"{contender}, {name}: {figure}", flush=True)
+        record(contender, cases.restart(session, " on a bf16 file") if on_bf16 else rows(session, Card(), options))
         _stop(server)
     return table
 
@@ -64,7 +68,11 @@ def rows(session: Session, card: "Card", options: argparse.Namespace) -> cases.R
         yield from cases.laps(session)
     if "working" in options.cases:
         yield from cases.working(session, card)
+    if "encoder" in options.cases:
+        yield from cases.encoder(session, card, options.prompts)
     yield from cases.capped(session, card, options.vram, options.prompts)
+    if "edit" in options.cases:  # last, as ComfyUI drops the LoRA for it
+        yield from cases.edit(session, options.prompts)
 
 
 def as_text(table: Table) -> str:

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ...kernels.attention import attention
 from ...kernels.backend import fp8_dot
+from ...kernels.bias_rope import bias_rope
 from ...kernels.cards import Card
+from ...kernels.flat_swiglu import flat_swiglu
 from ...kernels.formats import FP8_TYPES, Format, LowRank, Quantized, Weight
 from ...kernels.gemm_8bit import multiply
 from ...kernels.gguf_types import PACKINGS, plain_packing
@@ -18,6 +20,7 @@ from ...kernels.norm_modulate import norm_modulate
 from ...kernels.qk_norm_rope import HeadNorms, Prefix, Rope, qk_norm_rope
 from ...kernels.quantize import quantize
 from ...kernels.residual_gate import Gated, residual_gate
+from ...kernels.rms_norm import rms_norm
 from ...kernels.swiglu import swiglu
 from ...kernels.text_linear import text_linear
 from ...kernels.unpack import unpack
@@ -41,6 +44,7 @@ def variants(gpu: Card, rows: int = 64) -> Iterator[Variant]:
     yield from _text(rows, formats)
     yield from _image(rows, formats, gpu)
     yield from _weights()
+    yield from _encoder(rows)
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -126,6 +130,15 @@ def _image(rows: int, formats: list[Format], gpu: Card) -> Iterator[Variant]:
             yield Variant(f"{name}, one scale", partial(launch, _weight(E4M3, 1), x), (product,))
     if gpu.hopper:
         yield Variant("attention", partial(attention.native, x, x, x, WIDTH // 128, x), (HALF,), heaviest=True)
+
+
+def _encoder(rows: int) -> Iterator[Variant]:
+    x, wide = _empty(rows, 24, 128), partial(_empty, dtype=torch.float32)
+    norm = partial(rms_norm.native, wide(rows, WIDTH), x, wide(WIDTH), 1e-6, x)
+    rope = partial(bias_rope.native, x, wide(24, 128), wide(rows, 128), 20, wide(*x.shape))
+    yield Variant("rms_norm", norm, heaviest=True)
+    yield Variant("bias_rope", rope, heaviest=True)
+    yield Variant("flat_swiglu", partial(flat_swiglu.native, x, x, x), heaviest=True)
 
 
 def _weights() -> Iterator[Variant]:

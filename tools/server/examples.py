@@ -9,6 +9,7 @@ from ..checkout import ROOT
 
 Json = dict[str, Any]
 LIGHTNING = "qwen_fast_lightning_4_steps"
+EDIT = "qwen_fast_edit_2511"
 COMPARISON = "qwen_fast_compare_modes"
 STOCK_NODES = {"QwenFastLoader": "UNETLoader", "QwenFastSampler": "KSampler"}
 PASSED_ON = {"QwenSpeedMode": "model", "QwenFastTextEncoder": "clip"}  # the input that a bypassed node gives out
@@ -35,8 +36,13 @@ def with_inputs(workflow: Json, class_type: str, **inputs: Any) -> Json:
 
 def with_prompt(workflow: Json, text: str) -> Json:
     changed = copy.deepcopy(workflow)
-    changed[inputs_of(changed, "QwenFastSampler")["positive"][0]]["inputs"]["text"] = text
+    inputs = changed[prompt_node(changed)]["inputs"]
+    inputs["text" if "text" in inputs else "prompt"] = text
     return changed
+
+
+def prompt_node(workflow: Json) -> str:
+    return next(key for key, node in workflow.items() if node.get("_meta", {}).get("title") == "Prompt")
 
 
 def with_stock_nodes(workflow: Json) -> Json:
