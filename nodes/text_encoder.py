@@ -24,6 +24,7 @@ class QwenFastTextEncoder(io.ComfyNode):  # type: ignore[misc]
                     "precision",
                     options=list(PRECISIONS),
                     default="fast",
+                    optional=True,
                     tooltip="exact: bit-identical to stock, and remembers the last few pictures. "
                     "fast: also computes in bf16, as the model's authors do, where stock uses fp32.",
                 ),
@@ -32,7 +33,7 @@ class QwenFastTextEncoder(io.ComfyNode):  # type: ignore[misc]
         )
 
     @classmethod
-    def execute(cls, clip: io.Clip.Type, precision: str) -> io.NodeOutput:
+    def execute(cls, clip: io.Clip.Type, precision: str = "fast") -> io.NodeOutput:
         if precision not in PRECISIONS:
             raise ValueError(f"Qwen Fast has no precision {precision!r}. Choose one of: {', '.join(PRECISIONS)}.")
         if clip is None:

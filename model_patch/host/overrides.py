@@ -9,7 +9,8 @@
 | layer   | `weight_function`                      | the first-use check        | `multiplied_in_16_bits`    |
 | layer   | `weight_function`                      | a run                      | `with_weight_functions`    |
 | layer   | `weight_function`                      | one fetch                  | `without_weight_functions` |
-| layer   | `_parameters`, and what patches them   | timing stock's block       | `unpatched_on_card`        |
+| layer   | `_parameters`, `cast_bias_weight`      | timing stock's block       | `unpatched_on_card`        |
+| layer   | `weight_function`, `bias_function`     | timing stock's block       | `unpatched_on_card`        |
 | layer   | `_forward_pre_hooks`                   | the first-use check        | `inputs_shown`             |
 | layer   | `_v`                                   | a run                      | `off_card`                 |
 | layer   | `_v`                                   | one capture                | `known_to_be_pinned`       |

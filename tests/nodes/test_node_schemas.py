@@ -87,14 +87,12 @@ def test_speed_compare_inputs(info):
     inputs = info["QwenSpeedCompare"]["input"]
     assert comparable(inputs["required"]) == [*stock_inputs(nodes.KSampler), ("vae", "VAE", {})]
     assert comparable(inputs["optional"]) == [
-        (name, "BOOLEAN", {"default": True}) for name in ("try_exact", "try_fast", "try_8bit")
+        *((name, "BOOLEAN", {"default": True}) for name in ("try_exact", "try_fast", "try_8bit")),
+        ("runs", "INT", {"default": 3, "min": 1, "max": 20}),
     ]
 
 
 def test_text_encoder_inputs(info):
     inputs = info["QwenFastTextEncoder"]["input"]
-    assert inputs.keys() == {"required"}
-    assert comparable(inputs["required"]) == [
-        ("clip", "CLIP", {}),
-        ("precision", ["exact", "fast"], {"default": "fast"}),
-    ]
+    assert comparable(inputs["required"]) == [("clip", "CLIP", {})]
+    assert comparable(inputs["optional"]) == [("precision", ["exact", "fast"], {"default": "fast"})]

@@ -31,7 +31,7 @@ class Editor:
     def __init__(self, page, url):
         self.page = page
         self._errors = []
-        page.set_default_timeout(180_000)
+        page.set_default_timeout(90_000)
         page.on("console", self._on_console)
         page.on("pageerror", lambda error: self._errors.append(f"{error.message} {error.stack}"))
         page.route(lambda address: not address.startswith(url), lambda route: route.abort())
@@ -85,6 +85,11 @@ class Editor:
 
     def panel(self, node_type="QwenKernelStatus"):
         return self.page.locator(f".qwen-fast[data-node={node_type}]")
+
+    def read(self, node_type):
+        """A panel that is off screen is not in the page."""
+        self.look_at(node_type)
+        return self.panel(node_type).text_content()
 
     def command(self, name):
         self.page.evaluate("async name => { await app.extensionManager.command.execute(name) }", name)

@@ -72,11 +72,14 @@ def _patch_the_language_once_a_launch():
 
 
 def _multiply_with_blas():
-    """NumPy has fast products for fp32 and fp64 only. fp64 holds a sum of int8 products exactly."""
+    """NumPy has fast products for fp32 and fp64 only. fp64 holds a sum of int8 products exactly.
+
+    In fp32 the result depends on the tile's shape, which on a card it does not. So a LoRA's short sums take fp64 too.
+    """
     from triton.runtime import interpreter
 
     def matmul(a, b, dtype):
-        wide = np.float64 if np.issubdtype(dtype, np.integer) else np.float32
+        wide = np.float64 if np.issubdtype(dtype, np.integer) or a.shape[-1] <= 64 else np.float32
         return np.matmul(a.astype(wide), b.astype(wide)).astype(dtype)
 
     interpreter.np = types.SimpleNamespace(**vars(np) | {"matmul": matmul})

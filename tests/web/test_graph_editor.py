@@ -72,7 +72,8 @@ class TestAnExampleFromTheTemplateBrowser:
         assert table.evaluate(CONTRAST) >= 4.5
         assert table.evaluate("e => e.scrollWidth <= e.clientWidth")
         for node in LINES:
-            assert re.fullmatch(f"fast · .* · {re.escape(status['summary'])}", editor.panel(node).text_content())
+            assert re.fullmatch(f"fast · .* · {re.escape(status['summary'])}", editor.read(node))
+        editor.look_at("QwenKernelStatus")
 
     @pytest.mark.parametrize("vue", [True, False])
     def test_the_canvas_pans_and_zooms_under_the_table_and_nothing_is_pasted(self, editor, status, vue):
@@ -152,14 +153,15 @@ class TestAnExampleFromTheTemplateBrowser:
             pytest.skip("strict fails only where something falls back")
         editor.set_widget("QwenSpeedMode", "strict", True)
         assert editor.run() == "error"
-        assert all("Earlier prompt" in editor.panel(node).text_content() for node in ("QwenKernelStatus", LINES[1]))
-        assert "Stopped by an error" in editor.panel("QwenSpeedMode").text_content()
+        assert "Stopped by an error" in editor.read("QwenSpeedMode")
+        assert all("Earlier prompt" in editor.read(node) for node in (LINES[1], "QwenKernelStatus"))
         editor.page.keyboard.press("Escape")
         editor.set_widget("QwenSpeedMode", "mode", "off")
         editor.set_widget("QwenFastSampler", "steps", 1)
         assert editor.run() == "success"
         assert editor.panel().inner_text().startswith("Not sped up: the mode is off.")
-        assert all(editor.panel(node).text_content().startswith("off · ") for node in LINES)
+        assert all(editor.read(node).startswith("off · ") for node in LINES)
+        editor.look_at("QwenKernelStatus")
 
     def test_a_report_of_an_earlier_prompt_comes_back_as_one(self, editor, status):
         outputs = "{[app.graph.findNodesByType('QwenKernelStatus')[0].id]: {qwen_fast: [status]}}"

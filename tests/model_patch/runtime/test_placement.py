@@ -6,7 +6,7 @@ from offloading import DYNAMIC
 from sampling import BRIEF, assert_fast_path, moded, model, sample, states
 from stand_ins import AddressRange
 
-from qwen_fast.model_patch.host import memory
+from qwen_fast.model_patch.host import memory, staging
 from qwen_fast.model_patch.host.residency import Source, is_streamed
 from qwen_fast.model_patch.status import last_status
 
@@ -23,6 +23,7 @@ def stock(monkeypatch):
     patcher = model(1)
     if not DYNAMIC:
         monkeypatch.setattr(type(patcher), "is_dynamic", lambda self: True)
+        monkeypatch.setattr(staging, "_can_order", lambda patcher: False)
         pages = AddressRange()
         for name in WATCHED:
             pages.hold(layer(patcher, name))
