@@ -63,6 +63,11 @@ def swapped_names(patcher: Patcher, within: str = "") -> list[str]:
     ]
 
 
+def swapped_prefixes(patcher: Patcher) -> tuple[str, ...]:
+    """A module is swapped, or lies in one that is, if its name and a dot start with one of these."""
+    return tuple(f"{name}." if name else "" for name in swapped_names(patcher))
+
+
 def restore_modules(patcher: Patcher) -> None:
     """Takes out the modules and forwards that the last loaded clone put in. The coming load puts in this MODEL's."""
     for loaded in loaded_patchers(patcher.load_device):

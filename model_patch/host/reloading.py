@@ -37,6 +37,10 @@ def _is_staged(patcher: Patcher) -> bool:
     return len(before) == len(now) and all(a is b for a, b in zip(before, now, strict=True))
 
 
+def require_whole_load(patcher: Patcher) -> None:
+    _staged.pop(patcher, None)
+
+
 def _outline(value: object) -> object:
     """Enough of an attribute to tell a load that does real work from one that makes equal objects anew.
 

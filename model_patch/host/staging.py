@@ -13,6 +13,7 @@ from weakref import WeakSet
 import torch
 
 from . import overrides
+from .reloading import require_whole_load
 from .types import BaseModel, Layer, Patcher
 
 # Addresses are never given back, so each model is put in order once.
@@ -24,6 +25,7 @@ def staging_in_order(patcher: Patcher, layers: Sequence[Layer]) -> overrides.Ove
     if patcher.model in _in_order or not _can_order(patcher):
         return nullcontext()
     _forget_addresses(patcher, layers)
+    require_whole_load(patcher)
     load, places = patcher.load, {id(layer): place for place, layer in enumerate(layers, 2)}
 
     def load_in_order(device_to: torch.device, *args: Any, **kwargs: Any) -> None:

@@ -45,7 +45,7 @@ def _are_untouched(patcher: Patcher, taken: Mapping[str, Taken]) -> bool:
 
 def _find(patcher: Patcher, policy: Policy) -> dict[str, Taken]:
     network, dynamic, taken, eight_bit = patchers.network(patcher), patcher.is_dynamic(), {}, False
-    swapped = tuple(f"{name}." if name else "" for name in patchers.swapped_names(patcher))
+    swapped = patchers.swapped_prefixes(patcher)
     for name in loras.patched_layers(patcher):
         with suppress(KeyError):
             layer = layer_at(network, name)

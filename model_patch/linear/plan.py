@@ -48,6 +48,10 @@ class _Kept:
     premises: Hashable
     touched: list[Layer]
 
+    def holds(self, premises: Hashable) -> bool:
+        """Never for a plan that was short of RAM, since there may be more now."""
+        return self.premises == premises and self.touched == _touched(self.plan) and not self.plan.short_of_ram
+
 
 # A MODEL keeps its plan, and so its copies, for as long as ComfyUI caches it. There is one for each card.
 _kept: WeakKeyDictionary[Patcher, dict[Hashable, _Kept]] = WeakKeyDictionary()
@@ -58,15 +62,14 @@ def plan_for(patcher: Patcher, holder: Patcher, policy: Policy, roles: Roles) ->
     may_copy = not patchers.is_repatched(patcher) and not patcher.injections  # bypass LoRAs call the original layers
     premises = (policy, patcher.patches_uuid, may_copy, is_placed_by_another_pack(patcher), *patcher.object_patches)
     by_card, card = _kept.setdefault(holder, {}), (patcher.load_device, id(patcher.model))
-    kept = by_card.pop(card, None)
-    if kept is None or kept.premises != premises or kept.touched != _touched(kept.plan):
+    if card not in by_card or not by_card[card].holds(premises):
+        # An outdated plan stays listed meanwhile, so that its copies can be reused, and count against the limit.
         plan = _make(patcher, policy, roles, may_copy)
-        kept = _Kept(plan, premises, _touched(plan))
-    if not kept.plan.short_of_ram:  # there may be more next time
-        by_card[card] = kept
-    if kept.plan.copies:
-        kept.plan.copies.last_used = time.monotonic()
-    return kept.plan
+        by_card[card] = _Kept(plan, premises, _touched(plan))
+    plan = by_card[card].plan
+    if plan.copies:
+        plan.copies.last_used = time.monotonic()
+    return plan
 
 
 def _make_room_for_copies(device: torch.device) -> None:
@@ -87,7 +90,7 @@ def _touched(plan: Plan) -> list[Layer]:
 
 def _make(patcher: Patcher, policy: Policy, roles: Roles, may_copy: bool) -> Plan:
     network, dynamic = patchers.network(patcher), patcher.is_dynamic()
-    swapped = [f"{name}." if name else "" for name in patchers.swapped_names(patcher)]
+    swapped = patchers.swapped_prefixes(patcher)
     decisions = {}
     for name, role in roles(network):
         if any(f"{name}.".startswith(other) or other.startswith(f"{name}.") for other in swapped):

@@ -214,6 +214,7 @@ class DualStream:
         call = cropped(whole.call, max(MOST_ROWS // len(whole.call.hidden_states), 1))
         prepared = self._lay_out(block, call, whole.premises)
         assert not isinstance(prepared, Refusal), prepared
+        prepared.buffers.attention.go_straight_to_cudnn()  # as every forward but the first does
         theirs = partial(stock, **{name: getattr(call, name) for name in passed})
         modulating = [modules.layer_at(block.module, name) for name in ("img_mod", "txt_mod")]
         return Race(partial(self._run, block, prepared), theirs, modulating)

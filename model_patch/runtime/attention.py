@@ -58,6 +58,9 @@ class Attention:
         else:
             self._on_cudnn(last_block)
 
+    def go_straight_to_cudnn(self) -> None:
+        self._context.attended.add(self._shape)
+
     def _in_8_bits(self, mask: Tensor | None, file_has_chosen: bool) -> bool:
         """Whether it ran. The switch is for one MODEL, so it goes before the flags, which are for all."""
         kernel, report = self._context.int8_attention, self._context.report
@@ -81,7 +84,7 @@ class Attention:
         """
         context, card = self._context, self._context.policy.card
         if last_block or self._shape[-1] > LONGEST_UNPLANNED or not (card and card.hopper):
-            context.attended.add(self._shape)
+            self.go_straight_to_cudnn()
         operands = (self._q, self._k, self._v, self._heads, self._out)
         if self._shape in context.attended or not context.ops.attempt(attention, *operands):
             self._out_by_head.copy_(on_cudnn(*self._by_head))

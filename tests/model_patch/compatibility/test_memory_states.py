@@ -124,7 +124,7 @@ def test_resident_blocks_replay_while_others_stream(mode):
 def test_on_a_small_card_the_first_blocks_are_whole(monkeypatch, mode, format):
     """In ComfyUI's own order, this share holds modulation and some of the MLPs."""
     resident = sample(moded(load(format=format), mode))
-    monkeypatch.setattr(memory, "room", lambda device: 0)
+    monkeypatch.setattr(memory, "room", lambda device: 2**30)  # enough for the LoRA's factors
     with room_for(0.65):
         ours = moded(load(format=format), mode)
         assert torch.equal(sample(ours), resident)
@@ -138,6 +138,7 @@ def test_a_model_that_stock_has_staged_is_put_in_order_once(monkeypatch):
     def addresses():
         return [block.get_submodule(name)._v[1] for block in blocks for name in ("attn.to_q", "img_mlp.net.2")]
 
+    monkeypatch.setattr(memory, "room", lambda device: 2**40)
     stock = load()
     blocks, ours = stock.model.diffusion_model.transformer_blocks, moded(stock)
     sample(stock)  # on Hopper, stock's first run in a process differs from its repeats
@@ -151,6 +152,17 @@ def test_a_model_that_stock_has_staged_is_put_in_order_once(monkeypatch):
     assert torch.equal(sample(ours), expected[1])
     assert_fast_path(ours)
     assert addresses() == ordered
+
+
+@pytest.mark.gpu
+@dynamic_only
+def test_copies_that_are_put_in_order_later_stay_on_the_card(monkeypatch):
+    ours = moded(load(), "8bit")
+    monkeypatch.setattr(memory, "room", lambda device: 2**40)
+    expected = [sample(ours) for _ in range(3)][-1]  # by then ComfyUI's pass over the layers is skipped
+    monkeypatch.setattr(memory, "room", lambda device: 2**30)
+    assert torch.equal(sample(ours), expected)
+    assert_fast_path(ours)
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -137,6 +137,7 @@ def test_modulation_leaves_the_card_only_when_it_must_and_changes_no_bit(monkeyp
     roomy, tight = (moded(with_lora(model(3, format=file), targets=MODULATION), mode) for _ in range(2))
     if not roomy.is_dynamic():
         pytest.skip("needs dynamic VRAM")
+    monkeypatch.setattr(memory, "room", lambda device: 2**40)
     expected = sample(roomy)
     assert was_loaded(roomy.model.diffusion_model.transformer_blocks[0].img_mod[1])
     monkeypatch.setattr(memory, "room", lambda device: 0)

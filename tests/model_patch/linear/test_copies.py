@@ -75,7 +75,7 @@ def test_without_the_ram_the_result_is_fast_s_and_the_status_says_so(monkeypatch
 @pytest.mark.parametrize("passes_with_it", [([0], [1]), ([0],)])
 def test_a_copy_is_not_used_while_its_layer_has_a_weight_function(passes_with_it):
     stock, job = model(1), {"cfg": 3.0}
-    plain, layer = sample(stock, **job), stock.model.diffusion_model.transformer_blocks[0].img_mlp.net[2]
+    plain, layer = sample(stock, **job), stock.model.diffusion_model.transformer_blocks[0].img_mlp.net[0].proj
     ours = moded(stock, "8bit")
     rounding = error(sample(ours, **job), plain)
 
