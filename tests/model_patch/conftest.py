@@ -8,6 +8,7 @@ from kernel_cases import INTERPRETED
 
 from qwen_fast.kernels import upcast
 from qwen_fast.model_patch.graphs import store
+from qwen_fast.model_patch.graphs.capture import _no_collection
 from qwen_fast.model_patch.linear.formats import fp8, gguf
 from qwen_fast.model_patch.qwen_image import buffers
 from qwen_fast.model_patch.runtime import context, speedup
@@ -18,6 +19,12 @@ def _as_the_server_runs_nodes():
     with torch.inference_mode():
         yield
     comfy.model_management.interrupt_current_processing(False)
+
+
+@pytest.fixture(autouse=True)
+def _no_collection_while_comfyui_frees_memory(monkeypatch):
+    """It goes through its list of models by index, and collecting an earlier test's model shortens that list."""
+    monkeypatch.setattr(comfy.model_management, "free_memory", _no_collection()(comfy.model_management.free_memory))
 
 
 @pytest.fixture(autouse=True)

@@ -79,9 +79,9 @@ def test_the_latent_is_followed_to_the_nearest_sampler_or_the_status_says_why_no
     noise = flow.add("noise", "RandomNoise", noise_seed=0)
     sigmas = flow.add("sigmas", "BasicScheduler", model=flow.model, scheduler="simple", steps=1, denoise=1.0)
     latents = {
-        "through": flow.add("scaled", "LatentMultiply", samples=ours, multiplier=0.5),
+        "through": flow.add("flipped", "LatentFlip", samples=ours, flip_method="x-axis: vertically"),
         "refined": stock,
-        "mixed": flow.add("sum", "LatentAdd", samples1=ours, samples2=stock),
+        "mixed": flow.add("blend", "LatentBlend", samples1=ours, samples2=stock, blend_factor=0.5),
         "unknown": flow.add("noised", "AddNoise", model=flow.model, noise=noise, sigmas=sigmas, latent_image=ours),
         "empty": flow.empty_latent(32, 32),
     }
@@ -89,7 +89,7 @@ def test_the_latent_is_followed_to_the_nearest_sampler_or_the_status_says_why_no
         flow.report(latent, name)
     result = client.run(flow)
     assert [result.status(name)["mode"] for name in ("through", "refined")] == ["exact", "off"]
-    for name, why in (("mixed", "LatentAdd takes several"), ("unknown", "AddNoise may"), ("empty", "no sampler")):
+    for name, why in (("mixed", "LatentBlend takes several"), ("unknown", "AddNoise may"), ("empty", "no sampler")):
         assert result.status(name)["source"] != "this run"
         assert why in result.status(name)["notes"][0]
     assert result.status("mixed")["source"] == "previous run"

@@ -10,6 +10,7 @@ from kernel_cases import error
 from sampling import assert_fast_path, moded, sample, text
 from stock_nodes import WIDTH, lora_file, node, saved, with_lora
 
+from qwen_fast.model_patch.host import memory
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION, STYLES, TEXT_QKV
 from qwen_fast.tools.seeded.weights import normal
@@ -90,7 +91,7 @@ def test_8bit_follows_each_lora(loader):
     for seed in (1, 2):
         tuned = with_lora(stock, lora_file(3, seed=seed, targets=EVERYWHERE), loader=loader)
         result, expected = sample(moded(tuned, "8bit")), sample(tuned)
-        assert error(result, expected) < min(CLOSE_IN_8_BITS, error(first, expected) / 2)
+        assert_matches("8bit", result, expected, min(CLOSE_IN_8_BITS, error(first, expected) / 2))
     assert torch.equal(sample(moded(stock, "8bit")), first)
 
 
@@ -130,6 +131,7 @@ def test_a_weight_wrapper_that_changes_at_every_step(plain):
 
 @pytest.mark.parametrize("mode", [*MODES, "8bit"])
 def test_a_new_seed_repeats_no_load_conversion_or_capture(monkeypatch, mode):
+    monkeypatch.setattr(memory, "room", lambda device: 2**40)  # other processes may fill the card meanwhile
     ours = moded(with_lora(narrow(), lora_file(targets=EVERYWHERE)), mode)
     patched, calculate = [], comfy.lora.calculate_weight
 

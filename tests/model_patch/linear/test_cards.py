@@ -9,6 +9,7 @@ from sampling import BRIEF, HEADS, assert_fast_path, moded, model, sample, state
 from qwen_fast.kernels import backend
 from qwen_fast.kernels.cards import Card
 from qwen_fast.kernels.formats import Format
+from qwen_fast.model_patch.host.layers import dequantized
 from qwen_fast.model_patch.linear import copies
 from qwen_fast.model_patch.linear.formats.dense import Dense
 from qwen_fast.model_patch.linear.formats.fp8 import Fp8
@@ -44,9 +45,12 @@ def test_triton_s_override_decides_the_card(monkeypatch):
 
 
 def in_fp32(patcher):
+    """Of the weights as the card holds them. Under dynamic VRAM those in RAM keep the file's type."""
     wide = model(1, dtype=torch.float32)
     for name, value in patcher.model.named_parameters():
-        wide.model.get_parameter(name).copy_(value.dequantize() if hasattr(value, "_qdata") else value)
+        owner, _, part = name.rpartition(".")
+        stored = dequantized(value, patcher.model.get_submodule(owner), part, patcher.is_dynamic())
+        wide.model.get_parameter(name).copy_(stored)
     return wide
 
 
