@@ -22,6 +22,7 @@ MOST_GROWTH = 100 * MB  # from the first lap's peak to the second's
 MOST_LEFT = 100 * MB  # after /free, above what stock leaves
 LORA_TARGETS = (*TEXT_QKV, "attn.to_out.0", "txt_mod.1")
 ENDLESS = 5000  # steps of a prompt that is there to be cancelled
+NO_ROOM = ("too little VRAM", "do not fit")  # in the reasons for which a capped card may go without graphs
 REPORT_EVERY = 20
 
 
@@ -54,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
         for seed, lora in enumerate("ab"):
             path = folder / f"{lora}.safetensors"
             server.add_model("loras", write_lora_file(path, options.blocks, targets=LORA_TARGETS, seed=seed))
-        soak = Soak(server.client, server.add_model("diffusion_models", file), options.encoder)
+        soak = Soak(server.client, server.add_model("diffusion_models", file), options.encoder, bool(options.vram))
         card = Card()
         card.cap(options.vram)
         soak.run(*plan_laps(options.prompts, options.size, options.seed))
@@ -72,9 +73,9 @@ def memory_faults(peaks: list[int], left: int, stock_left: int) -> list[str]:
 
 
 class Soak:
-    def __init__(self, client: Client, file: str, encoder: int | None = None) -> None:
+    def __init__(self, client: Client, file: str, encoder: int | None = None, capped: bool = False) -> None:
         self.faults: list[str] = []
-        self._client, self._file, self._encoder = client, file, encoder
+        self._client, self._file, self._encoder, self._capped = client, file, encoder, capped
         self._hashes: dict[Job, str] = {}
         self._counts: Counter[str] = Counter()
         self._started = time.monotonic()
@@ -127,7 +128,11 @@ class Soak:
         if self._hashes.setdefault(job, latent["sha256"]) != latent["sha256"]:
             self._fault(f"the result differs from {'stock' if job.mode in STOCKS_BITS else 'its first run'}: {job}")
         if job.mode != "off" and (status["blocks"]["stock"] or (self._on_card and not status["graphs"]["replays"])):
-            self._fault(f"the fast path did not run: {job}: {status['features']['cuda_graph']}")
+            graphs = status["features"]["cuda_graph"]
+            if self._capped and any(words in graphs.get("reason", "") for words in NO_ROOM):
+                self._counts[f"{job.mode} without room for graphs"] += 1
+            else:
+                self._fault(f"the fast path did not run: {job}: {graphs}")
 
     def _upset(self, kind: str, job: Job) -> None:
         if kind == "cancel in capture" and (job.mode == "off" or not self._on_card):
