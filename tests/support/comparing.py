@@ -10,7 +10,7 @@ from qwen_fast.model_patch.status import last_status
 
 MODES = ("exact", "fast")
 CLOSE = 0.03  # between two 16-bit runs that round differently
-CLOSE_IN_8_BITS = 0.04  # an H100 gives up to 0.028
+CLOSE_IN_8_BITS = 0.04  # an H100 gives up to 0.036
 DTYPE = {} if NATIVE else {"dtype": torch.float32}  # most CPUs emulate bf16
 
 
