@@ -20,6 +20,7 @@ TRITON_FOR_TORCH: dict[Version, Version] = {
     (2, 13): (3, 7),
     (2, 14): (3, 8),
 }
+UPDATE = "Update Qwen Fast. If this stays, report it with the page /qwen_fast/status of your ComfyUI."
 WINDOWS = sys.platform == "win32"
 PORTABLE = "python_embeded"  # as portable ComfyUI spells it
 
@@ -68,7 +69,7 @@ def for_build(error: BaseException, triton_version: str) -> str:
         return r"Triton's cache may be from another Python. Delete the folder .triton\cache in your home folder."
     if paired and paired != minor_version(triton_version):
         return install()
-    return "Update Qwen Fast. If this stays, report it with the output of `qwen-fast doctor`."
+    return UPDATE
 
 
 def _for_c_compiler() -> str:

@@ -107,7 +107,7 @@ def _notes(device: torch.device, native: bool, probed: bool, misfit: Refusal | N
         notes.append(
             "A trial kernel compiled and gave the right result."
             if probed
-            else "No kernel was tried. `qwen-fast doctor` also checks that Triton can compile."
+            else "No kernel was tried. The doctor, named in the status node's help, also checks that Triton compiles."
         )
         card = backend.card(device)
         notes.append(f"The card's class is {card.kind.name}, so mode 8bit computes in {card.kind.product}.")

@@ -56,7 +56,7 @@ class Prompt:
         inputs = self.inputs(node)
         inputs |= {name: [self._signatures[source], inputs[name][1]] for name, source in self.sources(node).items()}
         facts = [self.class_name(node), self._graph.get_node(node).get("is_changed"), sorted(inputs.items())]
-        text = json.dumps(facts, default=lambda value: type(value).__name__, skipkeys=True)
+        text = json.dumps(facts, default=lambda value: type(value).__name__, skipkeys=True, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
     def _is_link(self, value: Any) -> bool:

@@ -5,10 +5,10 @@ import inspect
 from collections.abc import Collection
 from types import ModuleType
 
+from ...kernels.advice import UPDATE as UPDATE
 from ...kernels.backend import Refusal
 
 UPDATE_BOTH = "Update both ComfyUI and Qwen Fast."
-UPDATE = "Update Qwen Fast. If this stays, report it with the output of `qwen-fast doctor`."
 
 NEEDED = {
     "comfy.lora": ["calculate_weight"],

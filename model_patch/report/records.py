@@ -16,6 +16,7 @@ Status = dict[str, Any]
 EVENT = f"{KEY}.run"
 ORIGIN = f"{KEY}_origin"
 KEPT = 10_000  # as many as ComfyUI's history has prompts
+GIVE_A_MODE = {"QwenFastLoader", "QwenSpeedMode"}
 ANY_TYPE = {"*", "COMFY_MATCHTYPE_V3"}
 MODEL_FREE = {"BOOLEAN", "COMBO", "FLOAT", "IMAGE", "INT", "MASK", "STRING", "VAE"}  # types that bring no model along
 
@@ -60,7 +61,7 @@ def run_behind(latent_input: str) -> Status | Unrecorded:
         if found := _recorded(prompt.signature(node), here.item):
             return found
         if _is_sampler(prompt, node):
-            return Unrecorded.NOT_SAMPLED if _denoises_nothing(prompt, node) else Unrecorded.STOCK
+            return _unrecorded(prompt, node)
         node = _latent_source(prompt, node)
     raise UntoldError("no sampler leads to the latent")
 
@@ -73,11 +74,11 @@ def _keep(key: tuple[str, int], status: str) -> None:
 
 
 def _recorded(signature: str, index: int) -> Status | None:
-    for key in ((signature, index), (signature, 0)):  # a single latent serves each item of another input's list
-        if key in _runs:
-            _keep(key, _runs[key])
-            return dict(json.loads(_runs[key]))
-    return None
+    key = (signature, index if (signature, 1) in _runs else 0)  # a single latent serves each item of another list
+    if key not in _runs:
+        return None
+    _keep(key, _runs[key])
+    return dict(json.loads(_runs[key]))
 
 
 def _is_sampler(prompt: Prompt, node: str) -> bool:
@@ -85,10 +86,22 @@ def _is_sampler(prompt: Prompt, node: str) -> bool:
     return "GUIDER" in required or required >= {"MODEL", "CONDITIONING"}
 
 
-def _denoises_nothing(prompt: Prompt, sampler: str) -> bool:
-    """ComfyUI then returns before any wrapper of ours is called."""
-    scheduler = prompt.sources(sampler).get("sigmas", sampler)
-    return prompt.inputs(scheduler).get("denoise") == 0
+def _unrecorded(prompt: Prompt, sampler: str) -> Unrecorded:
+    """With no step to take, ComfyUI returns before any wrapper of ours is called. Links can hide that from us."""
+    inputs = prompt.inputs(prompt.sources(sampler).get("sigmas", sampler))
+    first, *ends = (inputs.get(name) for name in ("start_at_step", "steps", "end_at_step"))
+    starts_late = isinstance(first, int) and any(isinstance(end, int) and first >= end for end in ends)
+    if starts_late or inputs.get("denoise") == 0:
+        return Unrecorded.NOT_SAMPLED
+    if _has_a_mode(prompt, sampler):
+        raise UntoldError("its sampler left no record, and may have had no step to take")
+    return Unrecorded.STOCK
+
+
+def _has_a_mode(prompt: Prompt, node: str) -> bool:
+    types = prompt.declared_types(node, "required")
+    models = (source for name, source in prompt.sources(node).items() if types.get(name) in ("MODEL", "GUIDER"))
+    return prompt.class_name(node) in GIVE_A_MODE or any(_has_a_mode(prompt, source) for source in models)
 
 
 def _latent_source(prompt: Prompt, node: str) -> str | None:

@@ -61,9 +61,12 @@ def _has_run_natively(status: Status) -> bool:
 
 
 def _obstacle(status: Status) -> Status | None:
-    """The reason that most fallbacks share. Without one, why the kernels were off, if they were."""
-    entries: dict[str, Status] = status["features"]
+    """The reason that most fallbacks share. Without one, why the kernels were off, and last the encoder's."""
+    entries: dict[str, Status] = dict(status["features"])
+    encoder = entries.pop("text_encoder", None)
     if fallbacks := [entry for entry in entries.values() if entry["state"] == "fallback"]:
         reasons = [entry["reason"] for entry in fallbacks]
         return max(fallbacks, key=lambda entry: reasons.count(entry["reason"]))
-    return None if entries["residual_gate"]["state"] == "active" else entries["residual_gate"]
+    if entries["residual_gate"]["state"] != "active":
+        return entries["residual_gate"]
+    return encoder if encoder and encoder["state"] == "fallback" else None

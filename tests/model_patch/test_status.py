@@ -41,6 +41,13 @@ def test_the_summary_follows_the_counters(model, settings, refused, summary):
     assert (found.summary, found.advice) == (summary, "Make some." if refused else None)
 
 
+@pytest.mark.parametrize(("kernels", "reason"), [(True, "another encoder"), (False, "native_kernels is off")])
+def test_the_encoder_s_fallback_hides_no_other_cause(model, kernels, reason):
+    found = counted(model, Settings(native_kernels=kernels))
+    found["features"]["text_encoder"] = {"state": "fallback", "calls": 0, "reason": "another encoder"}
+    assert verdict.of_run(found).summary == f"Partly sped up: {reason}."
+
+
 def test_mode_8bit_has_a_row_for_its_products_even_if_none_was_tried(model):
     found = counted(model, Settings("8bit"), dict.fromkeys(features.CORE, Refusal("no Triton")))
     assert found["features"]["gemm_8bit"] == {"state": "fallback", "calls": 0, "reason": "no Triton"}

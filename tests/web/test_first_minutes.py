@@ -88,11 +88,11 @@ def test_a_loader_error_starts_with_its_cause(editor, server, tmp_path):
     assert f"Message:** ValueError: the file is empty. Download it again.\nFile: {name}\n" in log
 
 
-@pytest.mark.parametrize("node_type", ["QwenFastLoader", "QwenSpeedCompare"])
+@pytest.mark.parametrize("node_type", ["QwenFastLoader", "QwenSpeedCompare", "QwenFastTextEncoder"])
 @pytest.mark.parametrize("language", ["en", "zh"])
 def test_a_help_page_fits_the_side_panel(editor, language, node_type):
     title = json.loads((ROOT / "locales" / language / "nodeDefs.json").read_bytes())[node_type]["display_name"]
-    editor.load(EXAMPLES[examples.COMPARISON])
+    editor.load(EXAMPLES[examples.COMPARISON if node_type == "QwenSpeedCompare" else examples.LIGHTNING])
     speak(editor, language)
     editor.set_setting("Comfy.RightSidePanel.IsOpen", True)
     editor.page.evaluate("type => app.canvas.selectItems(app.graph.findNodesByType(type))", node_type)

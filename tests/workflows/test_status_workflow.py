@@ -108,6 +108,18 @@ def test_mode_8bit_without_kernels_says_so_and_denoise_0_after_it_samples_nothin
     assert result.status("sampler") == status
 
 
+def test_a_sampler_with_a_mode_and_no_step_to_take_is_not_called_stock(client, flow):
+    ours = flow.in_mode("exact")
+    flow.report(flow.sampled(ours, "linked", denoise=flow.add("zero", "PrimitiveFloat", value=0.0)), "hidden")
+    inputs = {name: value for name, value in flow["linked"]["inputs"].items() if name not in ("seed", "denoise")}
+    late = {"add_noise": "enable", "noise_seed": 0, "start_at_step": 1, "end_at_step": 9}
+    flow.report(flow.add("late", "KSamplerAdvanced", **inputs, **late, return_with_leftover_noise="disable"))
+    result = client.run(flow)
+    assert result.status("status")["verdict"] == "not sampled"
+    assert result.status("hidden")["source"] != "this run"
+    assert "no step to take" in result.status("hidden")["notes"][0]
+
+
 def test_a_cancelled_run_gives_the_steps_that_it_took(client, flow):
     exact = flow.in_mode("exact")
     flow.sink(flow.sampled(exact, steps=5000))
