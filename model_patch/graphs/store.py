@@ -20,7 +20,9 @@ STREAMED = Refusal(
     "some weights do not fit on the card, and stream in at every step",
     "Use an 8-bit file or mode 8bit, or free some VRAM.",
 )
-CROWDED = Refusal("too little VRAM is free to capture PyTorch's own operations safely", "Turn native_kernels on.")
+CROWDED = Refusal(
+    "too little VRAM is free to capture PyTorch's own operations safely", "Use mode fast with native_kernels on."
+)
 FULL = Refusal(f"this run has more shapes than {MOST} graphs can cover")
 
 
