@@ -208,11 +208,13 @@ def test_the_comparison_shows_its_table(editor, client):
     assert re.fullmatch(r"[\d.]+–[\d.]+", exact[2])  # noqa: RUF001
     report = next(out["qwen_fast_compare"][0] for out in last_outputs(client).values() if "qwen_fast_compare" in out)
     report["switches"]["native_kernels"], report["rows"][1]["attention_8bit"], report["pictures"] = False, True, 4
+    report["rows"].append({"mode": "fast", "error": "<b>no room</b>"})
     script = "report => app.graph.findNodesByType('QwenSpeedCompare')[0].onExecuted({ qwen_fast_compare: [report] })"
     editor.page.evaluate(script, report)
     text = editor.panel("QwenSpeedCompare").inner_text()
     remarks = ("nothing runs in 8 bits", "exact: attention ran in 8 bits", "medians of 2 runs", "all 4 pictures")
     assert all(remark in text for remark in remarks)
+    assert "fast failed <b>no room</b>" in text
     assert "cuda_graphs is off" not in text
     assert any("images" in output for output in last_outputs(client).values())
 

@@ -6,6 +6,7 @@ import uuid
 import pytest
 import torch
 from comparing import assert_matches
+from sparse_checkpoints import hole, qwen_weights, write_file, write_folder
 
 from qwen_fast.tools.seeded import write_lora_file
 from qwen_fast.tools.server.client import PromptError
@@ -153,10 +154,17 @@ def test_the_server_outlives_bad_input(server, client, workflow, model_file, sto
     with model_file.open("rb") as whole:
         truncated.write_bytes(whole.read(2**20))
     lora = write_lora_file(tmp_path / "style.safetensors", blocks=1)
-    for file, cause in ((truncated, "incomplete"), (lora, "LoRA")):
+    causes = {
+        truncated: "the file is incomplete",
+        lora: "it is a LoRA",
+        write_file(tmp_path / "decoder.safetensors", {"decoder.conv1.weight": hole(4, 4)}): "it is a VAE",
+        write_file(tmp_path / "words.safetensors", {"model.embed_tokens.weight": hole(4, 4)}): "it is a text encoder",
+        write_folder(tmp_path / "set", qwen_weights())[0]: "its set of 3 shards lacks diffusion_pytorch_model-00002",
+    }
+    for file, cause in causes.items():
         flow = workflow("fast")
         flow.load(server.add_model("diffusion_models", file))
-        with pytest.raises(PromptError, match=cause) as failure:
+        with pytest.raises(PromptError, match=f"^QwenFastLoader: ValueError: {cause}") as failure:
             client.run(flow)
         assert file.name in str(failure.value)
 

@@ -10,6 +10,7 @@ import comfy.model_patcher
 import comfy.ops
 import folder_paths
 import torch
+from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import ComfyExtension, io
 
 from ..seeded import seeded_conditioning
@@ -158,6 +159,27 @@ class ArmFault(io.ComfyNode):  # type: ignore[misc]
         return io.NodeOutput(latent)
 
 
+class SpoilMode(io.ComfyNode):  # type: ignore[misc]
+    """In one mode, adds `error`, which may be "nan", to the last latent of each result."""
+
+    @classmethod
+    def define_schema(cls) -> Any:
+        inputs = [io.Model.Input("model"), io.String.Input("mode"), io.String.Input("error")]
+        return io.Schema(node_id="SpoilMode", category=CATEGORY, inputs=inputs, outputs=[io.Model.Output()])
+
+    @classmethod
+    def execute(cls, model: Any, mode: str, error: str) -> Any:
+        def spoil(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            output = executor(*args, **kwargs)
+            if executor.class_obj.current_patcher.get_attachment("qwen_fast").mode == mode:
+                output[-1] += float(error)
+            return output
+
+        clone = model.clone()
+        clone.add_wrapper(WrappersMP.APPLY_MODEL, spoil)
+        return io.NodeOutput(clone)
+
+
 class VramInUse(io.ComfyNode):  # type: ignore[misc]
     """Reports the driver's figure for the whole card once the allocator's cache is empty, or 0 without a card."""
 
@@ -229,6 +251,7 @@ class Helpers(ComfyExtension):  # type: ignore[misc]
             StartProfile,
             StopProfile,
             ArmFault,
+            SpoilMode,
             VramInUse,
         ]
 
