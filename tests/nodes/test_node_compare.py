@@ -25,6 +25,7 @@ from qwen_fast.model_patch.settings import KEY, Settings
 from qwen_fast.nodes.compare import QwenSpeedCompare
 from qwen_fast.nodes.speed_mode import QwenSpeedMode
 from qwen_fast.tools.seeded import seeded_model, write_vae_file
+from qwen_fast.tools.server.helper_nodes import in_mode
 
 inputs = partial(ksampler_inputs.inputs, steps=2, cfg=1.0, latent_image={"samples": random(3, 1, 16, 1, 4, 6)})
 
@@ -70,18 +71,6 @@ def holds(sheet, picture):
     height, width = picture.shape[:2]
     corners = (sheet == picture[0, 0]).all(-1).nonzero().tolist()
     return any(torch.equal(sheet[y : y + height, x : x + width], picture) for y, x in corners)
-
-
-def in_mode(mode, wrapper, model):
-    """A clone on which `wrapper` runs around each forward in one mode."""
-
-    def around(executor, *args, **kwargs):
-        output = executor(*args, **kwargs)
-        return wrapper(output) if executor.class_obj.current_patcher.get_attachment(KEY).mode == mode else output
-
-    clone = model.clone()
-    clone.add_wrapper(WrappersMP.APPLY_MODEL, around)
-    return clone
 
 
 def test_the_baseline_is_stock_and_the_switches_are_kept(model, vae, on_gpu):

@@ -2,6 +2,7 @@
 
 import hashlib
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -159,6 +160,19 @@ class ArmFault(io.ComfyNode):  # type: ignore[misc]
         return io.NodeOutput(latent)
 
 
+def in_mode(mode: str, change: Callable[[torch.Tensor], torch.Tensor], model: Any) -> Any:
+    """A clone on which each forward's result goes through `change`, in one mode."""
+
+    def around(executor: Any, *args: Any, **kwargs: Any) -> Any:
+        output = executor(*args, **kwargs)
+        # A server loads tools/ as a package of its own, so `settings.KEY` cannot be imported here.
+        return change(output) if executor.class_obj.current_patcher.get_attachment("qwen_fast").mode == mode else output
+
+    clone = model.clone()
+    clone.add_wrapper(WrappersMP.APPLY_MODEL, around)
+    return clone
+
+
 class SpoilMode(io.ComfyNode):  # type: ignore[misc]
     """In one mode, adds `error`, which may be "nan", to the last latent of each result."""
 
@@ -169,15 +183,11 @@ class SpoilMode(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, model: Any, mode: str, error: str) -> Any:
-        def spoil(executor: Any, *args: Any, **kwargs: Any) -> Any:
-            output = executor(*args, **kwargs)
-            if executor.class_obj.current_patcher.get_attachment("qwen_fast").mode == mode:
-                output[-1] += float(error)
+        def spoil(output: torch.Tensor) -> torch.Tensor:
+            output[-1] += float(error)
             return output
 
-        clone = model.clone()
-        clone.add_wrapper(WrappersMP.APPLY_MODEL, spoil)
-        return io.NodeOutput(clone)
+        return io.NodeOutput(in_mode(mode, spoil, model))
 
 
 class VramInUse(io.ComfyNode):  # type: ignore[misc]
