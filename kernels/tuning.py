@@ -19,7 +19,7 @@ SECONDS = 9.0  # for compiling, which leaves one for the timing
 Progress = Callable[[Sequence[Tile]], Iterable[Tile]]
 
 
-class Products:
+class BlockMatmuls:
     """The six that a block's image stream computes, on noise."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, lora: bool) -> None:
@@ -57,51 +57,51 @@ class Products:
 def tune(device: torch.device, dtype: torch.dtype, progress: Progress = iter) -> Tuned:
     """Compiling takes most of the time, so only the winner without a LoRA gets to try with one."""
     start, tiles = time.monotonic(), card(device).kind.tiles
-    plain = _race(Products(device, dtype, lora=False), progress(tiles), start + SECONDS * 2 / 3)
+    plain = _race(BlockMatmuls(device, dtype, lora=False), progress(tiles), start + SECONDS * 2 / 3)
     if plain == tiles[0]:
         return Tuned(plain, plain)
-    return Tuned(plain, _race(Products(device, dtype, lora=True), progress([tiles[0], plain]), start + SECONDS))
+    return Tuned(plain, _race(BlockMatmuls(device, dtype, lora=True), progress([tiles[0], plain]), start + SECONDS))
 
 
-def _race(products: Products, tiles: Iterable[Tile], deadline: float) -> Tile:
+def _race(matmuls: BlockMatmuls, tiles: Iterable[Tile], deadline: float) -> Tile:
     """The first tile wins unless another is clearly faster."""
-    first, *rivals = entrants = _qualify(products, tiles, deadline)
+    first, *rivals = entrants = _qualify(matmuls, tiles, deadline)
     if not rivals:
         return first
-    rounds = [[milliseconds(products, tile) for tile in entrants] for _ in range(ROUNDS)]  # clocks drift, so in turn
+    rounds = [[milliseconds(matmuls, tile) for tile in entrants] for _ in range(ROUNDS)]  # clocks drift, so in turn
     times = dict(zip(entrants, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     return min(entrants, key=lambda tile: times[tile] * (1 if tile == first else MARGIN))
 
 
-def _qualify(products: Products, tiles: Iterable[Tile], deadline: float) -> list[Tile]:
+def _qualify(matmuls: BlockMatmuls, tiles: Iterable[Tile], deadline: float) -> list[Tile]:
     """The first tile, and those that compile in time and give its bytes on this card."""
     entrants: list[Tile] = []
     expected, taken = None, 0.0
     for tile in tiles:
         start = time.monotonic()
         if expected is None:
-            expected, entrants = products.sample(tile), [tile]
+            expected, entrants = matmuls.sample(tile), [tile]
         elif start + taken > deadline:
             continue
-        elif _gives(products, tile, expected):
+        elif _gives(matmuls, tile, expected):
             entrants.append(tile)
         taken = time.monotonic() - start
     return entrants
 
 
-def _gives(products: Products, tile: Tile, expected: Tensor) -> bool:
+def _gives(matmuls: BlockMatmuls, tile: Tile, expected: Tensor) -> bool:
     try:
-        return torch.equal(products.sample(tile), expected)
+        return torch.equal(matmuls.sample(tile), expected)
     except KernelError:
         return False
 
 
-def milliseconds(products: Products, tile: Tile) -> float:
+def milliseconds(matmuls: BlockMatmuls, tile: Tile) -> float:
     """The first pass keeps the card busy while the second is launched."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    products.run(tile)
+    matmuls.run(tile)
     start.record()
-    products.run(tile)
+    matmuls.run(tile)
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end))

@@ -17,7 +17,7 @@ from ..report.counters import BLOCK
 from ..runtime.blocks import Block, run_block
 from ..runtime.context import RunContext
 from .attention import Attention
-from .products import Products
+from .linear_layers import LinearLayers
 
 ROW_STEP = 64  # rows are padded to this, which attention never sees, so that most prompts reuse another's graphs
 MOST_GRAPHED_ROWS = 2048  # with more, the card is busy for longer than the launches take
@@ -55,7 +55,7 @@ class Buffers:
 
 
 def forward(
-    context: RunContext, products: Products, block: Block[Layers], buffers: Buffers, attention: Attention
+    context: RunContext, linears: LinearLayers, block: Block[Layers], buffers: Buffers, attention: Attention
 ) -> None:
     """Updates `buffers.stream`."""
     layers, ops, b = block.layers, context.ops, buffers
@@ -67,19 +67,19 @@ def forward(
         for linear, out, bias in zip(
             layers.qkv, b.projected.split(widths, -1), b.bias.view(-1).split(widths), strict=True
         ):
-            products.apply(linear, b.branch, out, bias)
+            linears.apply(linear, b.branch, out, bias)
         ops.run(bias_rope, b.projected.view_as(b.qkv), b.bias, b.rope, heads.queries + heads.keys, b.qkv)
 
     def attend() -> None:
         attention(b.qkv[: b.length], heads, b.attended[: b.length])
 
     def feed_forward() -> None:
-        products.apply(layers.out, b.attended.view(1, b.rows, -1), b.branch)
+        linears.apply(layers.out, b.attended.view(1, b.rows, -1), b.branch)
         ops.run(rms_norm, b.stream, b.branch, b.norms[1], second_norm.eps, b.branch)
-        products.apply(layers.gate, b.branch, b.gate)
-        products.apply(layers.up, b.branch, b.up)
+        linears.apply(layers.gate, b.branch, b.gate)
+        linears.apply(layers.up, b.branch, b.up)
         ops.run(flat_swiglu, b.gate, b.up, b.gate)
-        products.apply(layers.down, b.gate, b.branch)
+        linears.apply(layers.down, b.gate, b.branch)
         ops.call(_add, b.stream, b.branch)
 
     # ComfyUI uploads the norms' weights anew at each load, so a graph reads copies.

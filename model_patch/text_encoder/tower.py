@@ -21,7 +21,7 @@ from ..runtime.guard import must_pass
 from . import block as fast_block
 from .attention import Attention, Masked, within
 from .block import Buffers, Layers
-from .products import FEW_ROWS, Products
+from .linear_layers import FEW_ROWS, LinearLayers
 
 OTHER_INPUT = Refusal("the encoder's block was given a batch, a cache or a type that the fast block does not take")
 UNCHECKED = Refusal("the first-use check cannot run on a streamed layer with a LoRA in this ComfyUI", UPDATE)
@@ -50,7 +50,7 @@ class Tower:
     def __init__(self, context: RunContext, name: str, network: nn.Module) -> None:
         """Raises TowerRefusedError unless we can run every block."""
         self._context = context
-        self._products = Products(context)
+        self._linears = LinearLayers(context)
         modules = layer_at(network, self.design.blocks).children()
         prefix = f"{name}.{self.design.blocks}"
         self._blocks = [self._bind(f"{prefix}.{number}", number, module) for number, module in enumerate(modules)]
@@ -80,7 +80,7 @@ class Tower:
             raise TowerRefusedError(self.design, parts)
         linears: list[Decision] = []
         for part, layer in zip(self.design.linears, parts.linears, strict=True):
-            decision = self._products.decision(f"{name}.{part}", layer)
+            decision = self._linears.decision(f"{name}.{part}", layer)
             if isinstance(decision, Refusal):
                 raise TowerRefusedError(self.design, decision)
             linears.append(decision)
@@ -120,7 +120,7 @@ class Tower:
         if id(call.pattern) not in self._attentions:
             self._attentions[id(call.pattern)] = call.pattern, self._attention(call.pattern)
         attention = self._attentions[id(call.pattern)][1]
-        run = partial(fast_block.forward, self._context, self._products, block, buffers, attention)
+        run = partial(fast_block.forward, self._context, self._linears, block, buffers, attention)
         kind = (block.layout, isinstance(attention, Masked), call.cos.ndim, buffers.rows <= FEW_ROWS)
         if refusal := self._check(kind, block, run, stock):
             return refusal

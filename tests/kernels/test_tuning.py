@@ -17,7 +17,7 @@ def tuned(monkeypatch, times, with_lora=None, wrong=(), unbuildable=(), compile_
     """Returns the result, and the seconds that it took on a clock that only compiling moves."""
     clock = SimpleNamespace(now=0)
 
-    class Products:
+    class BlockMatmuls:
         def __init__(self, device, dtype, lora):
             self.lora, self.times = lora, dict(zip(SMALL, with_lora or times if lora else times, strict=True))
 
@@ -27,9 +27,9 @@ def tuned(monkeypatch, times, with_lora=None, wrong=(), unbuildable=(), compile_
                 raise KernelError("OutOfResources")
             return torch.tensor((tile, self.lora) in wrong)
 
-    monkeypatch.setattr(tuning, "Products", Products)
+    monkeypatch.setattr(tuning, "BlockMatmuls", BlockMatmuls)
     monkeypatch.setattr(tuning, "card", lambda device: Card((8, 9), 128))
-    monkeypatch.setattr(tuning, "milliseconds", lambda products, tile: products.times[tile])
+    monkeypatch.setattr(tuning, "milliseconds", lambda matmuls, tile: matmuls.times[tile])
     monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return tuning.tune(DEVICE, torch.bfloat16), clock.now
 

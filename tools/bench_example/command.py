@@ -57,15 +57,15 @@ def run(options: argparse.Namespace) -> int:
         tempfile.TemporaryDirectory(prefix="qwen-fast-example-", dir=_scratch(options)) as folder,
         ExitStack() as running,
     ):
-        tabled = options.vram or options.cases
-        count = 1 + len(table.jobs(options)) if tabled else 1
+        with_table = options.vram or options.cases
+        count = 1 + len(table.jobs(options)) if with_table else 1
         servers = [running.enter_context(Server(log=None if index else log)) for index in range(count)]
         for (kind, file), server in product(_write_files(Path(folder), example, options), servers):
             server.add_model(kind, file)
         server = servers[0]
         report["host"] = server.client.get("/qwen_fast/status")
         print(f"{report['host']['text']}\n\nReady after {time.perf_counter() - started:.0f} s.", flush=True)
-        if tabled:
+        if with_table:
             report["table"] = table.measure(example, options, servers)
             _save(report, options)
             print(f"\n{table.as_text(report['table'])}", flush=True)

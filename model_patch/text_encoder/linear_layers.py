@@ -24,7 +24,7 @@ OTHER_FORMAT = Refusal(
 )
 
 
-class Products:
+class LinearLayers:
     def __init__(self, context: RunContext) -> None:
         self._policy, self._patches = context.policy, context.patcher.patches
         self._matmuls = Matmuls(context.ops, context.report, context.arena, stock_arithmetic=False)
