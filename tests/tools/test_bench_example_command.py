@@ -19,6 +19,15 @@ from qwen_fast.tools.seeded.text_encoder import encoder_layout
 from qwen_fast.tools.server import examples
 
 
+@pytest.fixture
+def _a_short_comparison(monkeypatch):
+    """The example's own takes 64 steps in all."""
+    whole = {name: examples.load(name) for name in (examples.LIGHTNING, examples.COMPARISON)}
+    short = examples.with_inputs(whole[examples.COMPARISON], "QwenSpeedCompare", steps=1, runs=1)
+    monkeypatch.setattr(examples, "load", (whole | {examples.COMPARISON: short}).get)
+
+
+@pytest.mark.usefixtures("_a_short_comparison")
 def test_the_example_is_timed_beside_stock(tmp_path, capsys):
     small = ["--blocks", "1", "--size", "32", "--prompts", "1", "--no-encoder", "--compare"]
     assert cli.main(["bench-example", *small, "--output", str(tmp_path)]) == 0
