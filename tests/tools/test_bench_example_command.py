@@ -22,9 +22,9 @@ from qwen_fast.tools.server import examples
 @pytest.fixture
 def _a_short_comparison(monkeypatch):
     """The example's own takes 64 steps in all."""
-    whole = {name: examples.load(name) for name in (examples.LIGHTNING, examples.COMPARISON)}
-    short = examples.with_inputs(whole[examples.COMPARISON], "QwenSpeedCompare", steps=1, runs=1)
-    monkeypatch.setattr(examples, "load", (whole | {examples.COMPARISON: short}).get)
+    load = examples.load
+    short = examples.with_inputs(load(examples.COMPARISON), "QwenSpeedCompare", steps=1, runs=1)
+    monkeypatch.setattr(examples, "load", lambda name: short if name == examples.COMPARISON else load(name))
 
 
 @pytest.mark.usefixtures("_a_short_comparison")
