@@ -14,7 +14,7 @@ from PIL import Image
 from qwen_fast.tools import cli
 from qwen_fast.tools.bench.card import Card
 from qwen_fast.tools.bench_example import cases, table
-from qwen_fast.tools.bench_example.session import Session
+from qwen_fast.tools.bench_example.session import Session, Timing
 from qwen_fast.tools.seeded.text_encoder import encoder_layout
 from qwen_fast.tools.server import examples
 
@@ -44,11 +44,12 @@ def test_the_table_has_each_contender_s_stages(server, example_files):
     example = examples.with_inputs(examples.load(examples.LIGHTNING), "EmptySD3LatentImage", width=16, height=16)
     example = examples.with_inputs(example, "QwenFastSampler", steps=1)
     options = argparse.Namespace(also=[], cases=["lora", "encoder"], vram=[], prompts=1, no_encoder=True)
-    rows = {}
+    rows, earlier = {}, [Timing(0, 0, seconds, 0) for seconds in (1000, 2000)]
     for contender, _ in table.jobs(options):
-        for name, figure in table.rows(Session(server, example, contender, encoder=False), Card(), options):
+        for name, figure in table.rows(Session(server, example, contender, encoder=False), Card(), options, earlier):
             rows.setdefault(name, {})[contender] = figure
     for contender in ("fast", "stock"):
+        assert rows["first prompt, s"][contender] == 1000
         assert rows["whole card: sampler, s"][contender] > 0
     assert set(rows["60 tokens: encoder, s"]) == {"fast", "stock"}
     assert set(rows["no LoRA: sampler, s"]) == {"fast"}

@@ -34,9 +34,9 @@ def lora(session: Session, prompts: int) -> Rows:
         yield "no LoRA: sampler, s", session.warm(prompts, examples.without_lora(session.example)).sampler
 
 
-def restart(session: Session, name: str) -> Rows:
-    """For a server that has run nothing yet."""
-    timing = session.prompt()
+def restart(session: Session, name: str, earlier: Sequence[Timing] = ()) -> Rows:
+    """For a server that has run nothing yet. `earlier` are the first prompts of others like it."""
+    timing = median([*earlier, session.prompt()])
     yield f"first prompt{name}, s", timing.picture
     yield f"first prompt{name}: encoder, s", timing.encoder
 

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     rows.add_argument("--vram", type=several_positive, default=[], metavar="GIB", help="free VRAM, such as 23,15,11")
     rows.add_argument("--cases", type=several_of(table.CASES), default=[], help=f"any of {','.join(table.CASES)}")
+    rows.add_argument("--restarts", type=positive, default=1, help="first prompts to take the median of; default: 1")
     small = parser.add_argument_group("a smaller job, for a machine without a large card")
     small.add_argument("--blocks", type=positive, default=FULL_BLOCKS)
     small.add_argument("--size", type=picture_side, metavar="PIXELS")
@@ -58,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
         ExitStack() as running,
     ):
         with_table = options.vram or options.cases
-        count = 1 + len(table.jobs(options)) if with_table else 1
+        count = 1 + len(table.jobs(options)) * options.restarts if with_table else 1
         servers = [running.enter_context(Server(log=None if index else log)) for index in range(count)]
         for (kind, file), server in product(_write_files(Path(folder), example, options), servers):
             server.add_model(kind, file)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..server import Server, examples
 from ..server.examples import Json
 from . import cases
-from .session import STOCK, Session
+from .session import STOCK, Session, Timing
 
 if TYPE_CHECKING:
     from ..bench.card import Card
@@ -18,7 +18,7 @@ Table = dict[str, dict[str, float]]  # by row, then by contender
 
 
 def measure(example: Json, options: argparse.Namespace, servers: Sequence[Server]) -> Table:
-    """The first server fills the kernel cache. Each of `jobs` then gets one that has run nothing."""
+    """The first server fills the kernel cache. Each of `jobs` then gets `restarts` that have run nothing."""
     from ..bench.card import Card
 
     table: Table = {}
@@ -39,17 +39,22 @@ def measure(example: Json, options: argparse.Namespace, servers: Sequence[Server
     record(first.contender, cases.restart(first, " on the kernel cache as found"))
     for session in others:
         session.prompt()
-    _stop(compiler)
-    for (contender, on_bf16), server in zip(jobs(options), fresh, strict=True):
-        session = session_on(server, contender, on_bf16)
-        record(contender, cases.restart(session, " on a bf16 file") if on_bf16 else rows(session, Card(), options))
-        _stop(server)
+    compiler.stop()
+    for contender, on_bf16 in jobs(options):
+        *others, session = (session_on(fresh.pop(), contender, on_bf16) for _ in range(options.restarts))
+        earlier = list(map(_only_prompt, others))
+        if on_bf16:
+            record(contender, cases.restart(session, " on a bf16 file", earlier))
+        else:
+            record(contender, rows(session, Card(), options, earlier))
+        session.server.stop()
     return table
 
 
-def _stop(server: Server) -> None:
-    server.process.kill()
-    server.process.wait()
+def _only_prompt(session: Session) -> Timing:
+    timing = session.prompt()
+    session.server.stop()
+    return timing
 
 
 def jobs(options: argparse.Namespace) -> list[tuple[str, bool]]:
@@ -58,8 +63,8 @@ def jobs(options: argparse.Namespace) -> list[tuple[str, bool]]:
     return [*((contender, False) for contender in ("fast", *options.also, STOCK)), *on_bf16]
 
 
-def rows(session: Session, card: "Card", options: argparse.Namespace) -> cases.Rows:
-    yield from cases.restart(session, "")
+def rows(session: Session, card: "Card", options: argparse.Namespace, earlier: Sequence[Timing] = ()) -> cases.Rows:
+    yield from cases.restart(session, "", earlier)
     if "lora" in options.cases:
         yield from cases.lora(session, options.prompts)
     if "strengths" in options.cases:

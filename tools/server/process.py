@@ -52,7 +52,7 @@ class Server:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._kill()
+        self.stop()
         shutil.rmtree(self.base, ignore_errors=True)
 
     @property
@@ -70,8 +70,13 @@ class Server:
         link.symlink_to(file.absolute())
         return file.name
 
+    def stop(self) -> None:
+        """The server holds nothing worth an orderly shutdown."""
+        self.process.kill()
+        self.process.wait()
+
     def restart(self) -> None:
-        self._kill()
+        self.stop()
         self._launch()
 
     def log_text(self) -> str:
@@ -130,11 +135,6 @@ class Server:
                     return
             time.sleep(0.05)
         raise self._failure(f"ComfyUI did not start in {START_TIMEOUT} s")
-
-    def _kill(self) -> None:
-        # The server holds nothing worth an orderly shutdown.
-        self.process.kill()
-        self.process.wait()
 
 
 def _free_port() -> int:
