@@ -40,13 +40,15 @@ def test_growing_or_leftover_vram_is_a_fault():
 class DriftingClient:
     """A server on which no two prompts give the same latent."""
 
-    prompts = 0
+    def __init__(self, used=0, allocated=0, reserved=0):
+        self.prompts = 0
+        self.vram = {"bytes": [used], "allocated": [allocated], "reserved": [reserved]}
 
     def run(self, workflow):
         self.prompts += 1
-        status = {"blocks": {"pack": 3, "stock": 0}, "graphs": {"captures": 0, "replays": 0}}
+        status = {"blocks": {"pack": 3, "stock": 0}, "graphs": {"captures": 0, "replays": 3}}
         latent = {"sha256": str(self.prompts), "finite": True}
-        outputs = {"sink": {"latent": [latent]}, "sampler": {"qwen_fast": [status]}, "vram": {"bytes": [0]}}
+        outputs = {"sink": {"latent": [latent]}, "sampler": {"qwen_fast": [status]}, "vram": self.vram}
         return Result({"outputs": outputs}, [])
 
     def free(self, cache=True):
@@ -59,3 +61,10 @@ def test_a_result_that_differs_from_stock_is_a_fault(monkeypatch):
     run.run(*plan_laps(1, 64, 0))
     (fault,) = run.faults
     assert "differs from stock" in fault
+
+
+def test_the_soak_says_how_much_of_the_leftover_is_pytorchs(monkeypatch, capsys):
+    monkeypatch.setattr(soak, "plan_upsets", lambda count: {})
+    client = DriftingClient(700 * soak.MB, 34 * soak.MB, 67 * soak.MB)
+    soak.Soak(client, "model.safetensors").run(*plan_laps(1, 64, 0))
+    assert capsys.readouterr().out.count("PyTorch has 34 MB allocated and 67 reserved") == 2

@@ -191,7 +191,7 @@ class SpoilMode(io.ComfyNode):  # type: ignore[misc]
 
 
 class VramInUse(io.ComfyNode):  # type: ignore[misc]
-    """Reports the driver's figure for the whole card once the allocator's cache is empty, or 0 without a card."""
+    """Once the allocator's cache is empty: the driver's figure for the whole card, and PyTorch's. 0 without a card."""
 
     @classmethod
     def define_schema(cls) -> Any:
@@ -206,8 +206,11 @@ class VramInUse(io.ComfyNode):  # type: ignore[misc]
     def execute(cls, after: Any = None) -> Any:
         comfy.model_management.soft_empty_cache()
         device = comfy.model_management.get_torch_device()
-        free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (0, 0)
-        return io.NodeOutput(ui={"bytes": [total - free]})
+        free = total = allocated = reserved = 0
+        if device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(device)
+            allocated, reserved = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
+        return io.NodeOutput(ui={"bytes": [total - free], "allocated": [allocated], "reserved": [reserved]})
 
 
 class LoadBallastEncoder(io.ComfyNode):  # type: ignore[misc]

@@ -157,7 +157,11 @@ class Soak:
         self._client.free()
         flow = Workflow()
         flow.add("vram", "VramInUse")
-        return _vram(self._client.run(flow))
+        result = self._client.run(flow)
+        if left := _vram(result):  # these figures tell live tensors from a pool's slack and the driver's own use
+            allocated, reserved = _vram(result, "allocated"), _vram(result, "reserved")
+            self._say(f"After /free, PyTorch has {allocated / MB:.0f} MB allocated and {reserved / MB:.0f} reserved.")
+        return left
 
     def _workflow(self, job: Job, fault: str = "none") -> Workflow:
         flow = Workflow()
@@ -193,5 +197,5 @@ class Soak:
         print(f"{time.monotonic() - self._started:5.0f} s  {line}", flush=True)
 
 
-def _vram(result: Result) -> int:
-    return int(result.outputs["vram"]["bytes"][0])
+def _vram(result: Result, figure: str = "bytes") -> int:
+    return int(result.outputs["vram"][figure][0])
