@@ -41,8 +41,8 @@ def measure(example: Json, options: argparse.Namespace, servers: Sequence[Server
         session.prompt()
     compiler.stop()
     for contender, on_bf16 in jobs(options):
-        *others, session = (session_on(fresh.pop(), contender, on_bf16) for _ in range(options.restarts))
-        earlier = list(map(_only_prompt, others))
+        earlier = [_only_prompt(session_on(fresh.pop(), contender, on_bf16)) for _ in range(options.restarts - 1)]
+        session = session_on(fresh.pop(), contender, on_bf16)
         if on_bf16:
             record(contender, cases.restart(session, " on a bf16 file", earlier))
         else:
