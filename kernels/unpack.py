@@ -9,9 +9,9 @@ from .backend import Refusal, jit, launch, tl
 from .formats import Weight
 from .gguf_types import Packing, load_eights, packed_refusal, unpacked
 from .low_rank import add_to_weights
-from .operation import Operation, half_refusal
+from .operation import Operation, chunk_of, half_refusal
 
-PLAIN_TILE, LORA_TILE = (16, 256), (64, 128)
+PLAIN_TILE, LORA_TILE = (2, 1024), (64, 128)
 
 
 def reference(weight: Weight, packing: Packing, out: Tensor) -> None:
@@ -33,10 +33,12 @@ def _unpack(
     down: tl.tensor, up: tl.tensor, lora_scale: tl.tensor, rank: tl.tensor,
     TYPE: tl.constexpr, VALUES: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-    left = tl.program_id(0) * COLUMNS
-    column, eights = left + tl.arange(0, COLUMNS)[None, :], left + 8 * tl.arange(0, COLUMNS // 8)[None, :]
-    values = tl.reshape(load_eights(stored + row * stored_row, eights, TYPE, VALUES, SIZE), (ROWS, COLUMNS))
+    top, left = tl.program_id(1) * ROWS, tl.program_id(0) * COLUMNS
+    # Given a matrix of addresses, Triton would send a warp's threads down a column, each to a cache line of its own.
+    place = 8 * tl.arange(0, ROWS * COLUMNS // 8)
+    values = load_eights(stored + (top + place // COLUMNS) * stored_row, left + place % COLUMNS, TYPE, VALUES, SIZE)
+    values = tl.reshape(values, (ROWS, COLUMNS))
+    row, column = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
     if down is not None:
         values = add_to_weights(values, down, up, lora_scale, rank, row, column, width)
     tl.store(out + row * width + column, values.to(out.dtype.element_ty))
@@ -44,10 +46,11 @@ def _unpack(
 
 def native(weight: Weight, packing: Packing, out: Tensor) -> None:
     (rows, width), stored = out.shape, weight.data.view(packing.dtype)
-    tile, warps = (PLAIN_TILE, 4) if weight.lora is None else (LORA_TILE, 8)
+    (height, widest), warps = (PLAIN_TILE, 4) if weight.lora is None else (LORA_TILE, 8)
+    columns = chunk_of(width, widest)
     launch(
-        _unpack, (width // tile[1], rows // tile[0]), stored, stored.stride(0), out, width,
-        *low_rank.operands(weight.lora), *packing[:3], *tile, num_warps=warps,
+        _unpack, (width // columns, rows // height), stored, stored.stride(0), out, width,
+        *low_rank.operands(weight.lora), *packing[:3], height, columns, num_warps=warps,
     )  # fmt: skip
 
 

@@ -46,8 +46,9 @@ def test_the_reference_gives_the_packages_bits(packing):
 
 @pytest.mark.kernels
 @every_type
-def test_16_bits_are_the_packages_values_rounded_once(packing):
-    stored, values = any_bits(packing, 128 if ON_GPU else 64, 768 if ON_GPU else 512)
+@pytest.mark.parametrize("width", [768, 3072] if ON_GPU else [512])
+def test_16_bits_are_the_packages_values_rounded_once(packing, width):
+    stored, values = any_bits(packing, 128 if ON_GPU else 64, width)
     out = poisoned(*values.shape, dtype=HALVES[-1])
     run_native(unpack, Weight(stored), packing, out)
     assert torch.equal(out, values.to(out.dtype))
