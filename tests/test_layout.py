@@ -38,6 +38,7 @@ TREES = {".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.
 COMFYUI = ("comfy", "comfy_aimdo", "comfy_kitchen", "comfy_api", "nodes", "folder_paths", "server")
 NOT_COMFYUIS = {"_replace", "_fields", "_asdict", "_C", "_addmm_activation", "_cuda_endAllocateToPool"}
 NOT_COMFYUIS |= {"_scaled_dot_product_cudnn_attention", "_cuda_endAllocateCurrentStreamToPool", "_sleep"}
+NOT_COMFYUIS |= {"_CUDAGraph", "_cuda_clearCublasWorkspaces"}
 
 
 def part_of(module):

@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-_idle_streams: dict[
-    torch.device, list[torch.cuda.Stream]
-] = {}  # reused, as cuBLAS may keep 32 MiB for each stream it has seen
+# These are reused, as PyTorch keeps a cuBLAS workspace of up to 33 MiB for each stream that it has seen.
+_idle_streams: dict[torch.device, list[torch.cuda.Stream]] = {}
 
 
 class CaptureError(RuntimeError):
@@ -109,6 +108,23 @@ class Recorder:
         # Under cudaMallocAsync the driver keeps what graphs allocated until it is told otherwise.
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         driver.cuDeviceGraphMemTrim(self._device.index)
+
+
+def free_workspaces() -> None:
+    """Gives back those of closed recorders. PyTorch can only free every stream's, and allocates each anew when needed.
+
+    A graph cannot do that, so nothing is freed while any graph lives, whichever node pack has recorded it.
+    """
+    if any(_idle_streams.values()) and not _any_graph_lives():
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+def _any_graph_lives() -> bool:
+    """An instance refers to its class, which finds it far sooner than a pass over all objects in Python."""
+    kinds = [torch._C._CUDAGraph]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return any(type(referrer) in kinds for referrer in gc.get_referrers(*kinds))
 
 
 def _stop_allocating_to_pool(device: int, pool: tuple[int, int]) -> None:

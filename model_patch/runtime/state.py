@@ -8,6 +8,7 @@ from torch import nn
 
 from ...kernels.backend import Refusal
 from ..graphs.arena import Arena
+from ..graphs.capture import free_workspaces
 from ..graphs.store import GraphStore
 from ..host.memory import free_memory
 from ..host.pages import Pages
@@ -62,6 +63,7 @@ class ModelState:
     def release(self) -> None:
         """Gives back all VRAM, and gives what failed another chance."""
         self.graphs.clear()
+        free_workspaces()
         self.arena.clear()
         self.modulation.clear()
         self.loras.clear()

@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 
 import comfy.model_management
@@ -173,6 +174,20 @@ def test_graphs_are_recorded_anew_when_pytorch_frees_the_cublas_workspace(mode):
     assert all(bool((x == 7).all()) for x in bystanders)
     sample(ours, **job)
     assert last_status(ours)["graphs"]["captures"] == 0
+
+
+@pytest.mark.parametrize("foreign_graph", [False, True])
+def test_unloading_frees_cublas_workspaces_unless_a_graph_may_point_at_one(foreign_graph):
+    ours, other_pack = moded(model()), Recorder(torch.device("cuda", 0))
+    sample(ours)
+    assert_fast_path(ours)
+    if foreign_graph:
+        other_pack.record(torch.ones(1, device="cuda").neg_)
+    other_pack.has_its_workspace()
+    gc.collect()  # earlier tests' graphs
+    comfy.model_management.unload_all_models()
+    assert other_pack.has_its_workspace() == foreign_graph
+    other_pack.close()
 
 
 def test_a_second_lap_over_growing_sizes_captures_nothing():
