@@ -28,6 +28,7 @@ def test_a_small_run_reports_every_column(model_file, tmp_path, on_gpu, capsys):
     assert rows["exact"]["identical"]
     assert rows["fast"]["relative_error"] < 0.03
     assert rows["fast"]["speed_up"] == rows["stock"]["seconds"] / rows["fast"]["seconds"]
+    assert rows["fast"]["speed_up_in_all"] == sum(rows["stock"]["times"]) / sum(rows["fast"]["times"])
     assert rows["fast-ksampler"]["status"]["blocks"]["pack"] > 0
     assert (rows["fast"]["peak_vram_gib"] is not None) == on_gpu
     assert bool(rows["fast"]["fallbacks"]) != on_gpu

@@ -49,17 +49,19 @@ class Report:
     def _compare(self, row: Record) -> None:
         if "seconds" not in row:
             return
-        if stock := self._seconds(row, "stock", VARIANT):
-            row["speed_up"] = stock / row["seconds"]
-        if floor := self._seconds(row, FLOOR, ("job",)):
-            row["to_floor"] = row["seconds"] / floor
-        if fast := self._seconds(row, "fast", VARIANT):
-            row["to_fast"] = row["seconds"] / fast
+        if stock := self._beside(row, "stock", VARIANT):
+            row["speed_up"] = stock["seconds"] / row["seconds"]
+            if "times" in row:  # one of these prompts records graphs, which their median leaves out
+                row["speed_up_in_all"] = sum(stock["times"]) / sum(row["times"])
+        if floor := self._beside(row, FLOOR, ("job",)):
+            row["to_floor"] = row["seconds"] / floor["seconds"]
+        if fast := self._beside(row, "fast", VARIANT):
+            row["to_fast"] = row["seconds"] / fast["seconds"]
 
-    def _seconds(self, row: Record, column: str, shared: Sequence[str]) -> float | None:
+    def _beside(self, row: Record, column: str, shared: Sequence[str]) -> Record | None:
         for other in reversed(self.rows):
             if other["column"] == column and "seconds" in other and all(other[key] == row[key] for key in shared):
-                return float(other["seconds"])
+                return other
         return None
 
     def _save(self) -> None:
@@ -95,6 +97,7 @@ def _figures(row: Record) -> dict[str, str]:
     return {
         "time": "FAILED" if "failed" in row else shown("seconds", "{:.3f} s"),
         "speed-up": shown("speed_up", "{:.2f}x"),
+        "with recording": shown("speed_up_in_all", "{:.2f}x"),
         "of fast": shown("to_fast", "{:.2f}x"),
         "of floor": shown("to_floor", "{:.2f}x"),
         "step": shown("ms_per_step", "{:.1f} ms"),
