@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import advice
+from . import advice, compiling
 from .cards import Card as Card
 
 import_error: Exception | None = None
@@ -117,6 +117,8 @@ def descriptor(tensor: torch.Tensor, *tile: int) -> Any:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Starts a kernel. During graph capture every tensor must be older than the capture, or Triton rejects it."""
+    if compiling.takes(kernel, grid, args, options):
+        return
     try:
         kernel[grid](*args, **options)
     except Exception as error:

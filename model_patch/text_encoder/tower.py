@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...kernels import compiling
 from ...kernels.backend import Refusal
 from ..host.encoder_blocks import DECODER, VISION, Design, is_patched_at_each_fetch, read_block
 from ..host.modules import layer_at
@@ -146,6 +147,9 @@ class Tower:
         given = stream.clone()
 
         def ours() -> Outputs:
+            with compiling.in_place_of_launches(self._context.device):
+                run()
+            stream.copy_(given)
             run()
             outputs = Outputs([stream.clone()], [buffers.attended[: buffers.length].flatten().float()])
             stream.copy_(given)

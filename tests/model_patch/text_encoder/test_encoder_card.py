@@ -7,6 +7,7 @@ from encoders import PROMPT, WIDE, clip, edit, encode, network, ours, picture, w
 from kernel_cases import error
 from offloading import DYNAMIC, room_for
 
+from qwen_fast.kernels import compiling
 from qwen_fast.model_patch.text_encoder import encoding
 
 pytestmark = pytest.mark.gpu
@@ -33,6 +34,17 @@ def test_graphs_replay_for_new_prompts_and_after_an_eviction(fp8):
     assert report["replays"] == 2
     for text, (values, _) in zip(texts, results, strict=True):
         assert error(values, encode(stock, text)[0]) < LIMIT
+
+
+def test_the_first_prompt_compiles_its_kernels_together_and_later_ones_do_not(monkeypatch):
+    built, launcher = set(), compiling._launcher
+    monkeypatch.setattr(compiling, "_launcher", lambda kernel, *rest: launcher(kernel, *rest) and built.add(kernel))
+    fast = ours(clip(WIDE))
+    checked(fast, "A fox.")
+    assert {kernel.fn.__name__ for kernel in built} == {"_rms_norm", "_text_linear", "_bias_rope", "_flat_swiglu"}
+    built.clear()
+    checked(fast, "A hen.")
+    assert not built
 
 
 def test_an_edit():

@@ -1,0 +1,61 @@
+"""Compiles several kernels at once. At their first launches Triton would compile them in turn, on one core."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+
+LOG = logging.getLogger(__name__)
+Build = Callable[[], object]
+_wanted: ContextVar[dict[object, list[Build]] | None] = ContextVar("builds by kernel", default=None)
+
+
+@contextmanager
+def in_place_of_launches(device: torch.device) -> Iterator[None]:
+    """Inside, no kernel starts, so what the code computes is rubbish. Afterwards its kernels are ready to launch."""
+    wanted: dict[object, list[Build]] = {}
+    token = _wanted.set(wanted)
+    try:
+        yield
+    finally:
+        _wanted.reset(token)
+    if device.type == "cuda" and wanted:
+        _build(device, _driver)  # or each thread would build one
+        with ThreadPoolExecutor() as pool:
+            for builds in wanted.values():  # most launches of one kernel need the same binary
+                pool.submit(_build, device, *builds)
+
+
+def takes(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    """Whether this launch is only to be compiled."""
+    wanted = _wanted.get()
+    if wanted is not None:
+        wanted.setdefault(kernel, []).append(partial(_launcher, kernel, grid, args, options))
+    return wanted is not None
+
+
+def _driver() -> object:
+    from triton.runtime import driver
+
+    return driver.active.get_current_target()
+
+
+def _launcher(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> object:
+    """Giving the binary a grid loads it, for which Triton may have to run the C compiler."""
+    return kernel.warmup(*args, grid=grid, **options)[grid]
+
+
+def _build(device: torch.device, *builds: Build) -> None:
+    try:
+        with torch.cuda.device(device):
+            for build in builds:
+                build()
+    except Exception as error:  # the launch will meet it again, and report it
+        LOG.debug("Qwen Fast: a kernel was not compiled ahead.", exc_info=error)
