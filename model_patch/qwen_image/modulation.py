@@ -15,6 +15,7 @@ from ..linear.formats.protocol import Role
 from ..runtime.blocks import layer_name
 from ..runtime.context import RunContext
 from .layers import MODULATION
+from .step_modulation import StepModulation
 
 LOOK_AHEAD = 63  # steps; with the present one they fill one tile of the kernel
 MOST_AT_ONCE = 64  # different timesteps in one batch
@@ -31,14 +32,12 @@ class Modulation:
     """Serves one run. Results are keyed by the very bytes of the timestep embedding.
 
     With our kernels each row stands alone, so the schedule is computed at the first miss, into the model's table.
-    With stock's arithmetic a whole batch is computed as stock does, because cuBLAS may add up another shape
-    differently, and it serves only the other passes of its step.
+    With stock's arithmetic a result serves only the other passes of its step.
     """
 
     def __init__(self, context: RunContext) -> None:
         self._context, self._blocks, self._table = context, context.network.transformer_blocks, context.state.modulation
-        self._as_stock = context.policy.stock_arithmetic
-        self._step: tuple[bytes, Tensor] | None = None
+        self._by_step: StepModulation | None = None
         self._foreseen: set[Hashable] = set()
         patcher = context.patcher
         swapped = any(stream in name for name in swapped_names(patcher) for stream in MODULATION)
@@ -52,7 +51,8 @@ class Modulation:
         if unread := why_called([linear for linear in self._linears.values() if linear.format is None]):
             context.report.count("modulation", unread)
             self._known = False
-        if self._as_stock:
+        if context.policy.stock_arithmetic:
+            self._by_step = StepModulation(context, list(self._linears.values()))
             # Stock rounds a LoRA into an 8-bit layer only after the call that loads it, so two passes may differ.
             patched = [linear.format for name, linear in self._linears.items() if is_patched(patcher, name)]
             self._known &= not any(format and format.dtype.itemsize == 1 for format in patched)
@@ -67,11 +67,8 @@ class Modulation:
 
     def fill(self, out: Tensor, temb: Tensor, batch: int, options: Options) -> None:
         """Writes every block's modulation into `out`, which is [blocks, rows, stream, 6, D]."""
-        if self._as_stock:
-            key = b"".join(_keys(temb))
-            if self._step is None or self._step[0] != key:
-                self._step = key, torch.stack([as_stock(block, temb, batch) for block in self._blocks])
-            out.copy_(self._step[1])
+        if self._by_step is not None:
+            self._by_step.fill(out, temb, batch, (batch, *_keys(temb)))
             return
         for start in range(0, len(temb), MOST_AT_ONCE):
             rows = temb[start : start + MOST_AT_ONCE]

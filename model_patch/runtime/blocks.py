@@ -125,9 +125,9 @@ def run_block(
     where users plug in code of their own; and only it needs the prompt's true length.
     """
     key = (context.policy, block.number, block.layout, shapes)
-    before = _run_stage(context, (key, "before"), block.before, project)
+    before = run_stage(context, (key, "before"), block.before, project)
     attend()
-    after = _run_stage(context, (key, "after"), block.after, feed_forward)
+    after = run_stage(context, (key, "after"), block.after, feed_forward)
 
     report, refusal = context.report, before.refusal or after.refusal
     report.count(BLOCK)
@@ -139,7 +139,7 @@ def run_block(
         report.count("cuda_graph", refusal)
 
 
-def _run_stage(context: RunContext, key: Hashable, stage: Stage, work: Callable[[], None]) -> Outcome:
+def run_stage(context: RunContext, key: Hashable, stage: Stage, work: Callable[[], None]) -> Outcome:
     refusal = context.why_no_graphs or stage.why_called
     if refusal or context.is_checking or context.report.is_off("cuda_graph"):
         work()

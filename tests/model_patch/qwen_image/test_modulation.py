@@ -4,9 +4,10 @@ import pytest
 import torch
 from comparing import assert_differs, assert_matches, narrow
 from kernel_cases import ON_GPU
-from sampling import BRIEF, assert_fast_path, before_each_pass, moded, model, sample
+from sampling import BRIEF, assert_fast_path, before_each_pass, moded, model, sample, text
 
 from qwen_fast.model_patch.qwen_image.modulation import Modulation
+from qwen_fast.model_patch.qwen_image.step_modulation import StepModulation
 from qwen_fast.model_patch.runtime import table
 from qwen_fast.model_patch.runtime.table import Table
 
@@ -43,6 +44,35 @@ def test_a_weight_function_for_one_pass_only(mode):
     assert_differs(expected, plain)
     assert_matches(mode, sample(ours, **job), expected)
     assert_fast_path(ours, graphs=False)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Grows whenever Python launches a step's products, which a replay does not."""
+    calls, multiply = [], StepModulation._multiply
+    monkeypatch.setattr(StepModulation, "_multiply", lambda *args: calls.append(1) or multiply(*args))
+    return calls
+
+
+def test_in_exact_both_passes_of_a_step_share_its_products(launches):
+    stock = model()
+    ours = moded(stock, "exact", cuda_graphs=False)
+    assert torch.equal(sample(ours, steps=3, cfg=3.0), sample(stock, steps=3, cfg=3.0))
+    assert len(launches) == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("file", ["bf16", "fp8"])
+@pytest.mark.parametrize("references", [[], [(64, 64)]], ids=["plain", "edit"])
+def test_in_exact_one_graph_serves_any_timestep_and_prompt(launches, file, references):
+    stock = model(format=file)
+    ours = moded(stock, "exact")
+    for tokens, steps, batch, expected in [(9, 3, 2, 2), (12, 5, 2, 0), (9, 4, 1, 2), (7, 2, 2, 0)]:
+        launches.clear()  # a new batch size takes a rehearsal and a capture
+        positive = text(tokens, references=references, method="index_timestep_zero")
+        job = {"steps": steps, "batch": batch, "cfg": 1.0}
+        assert torch.equal(sample(ours, positive, **job), sample(stock, positive, **job))
+        assert len(launches) == expected
 
 
 @pytest.mark.gpu
