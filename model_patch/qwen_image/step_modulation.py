@@ -28,9 +28,8 @@ class StepModulation:
     def fill(self, out: Tensor, temb: Tensor, batch: int, step: Hashable) -> None:
         """`out` is [blocks, rows, stream, 6, D]. Passes with an equal `step` share one result."""
         if step != self._step:
-            self._step = None  # until the results are whole
-            self._results = self._compute(temb, batch, len(out))
-            self._step = step
+            # Copies, because an unload between two passes takes the arena's memory.
+            self._step, self._results = step, [result.clone() for result in self._compute(temb, batch, len(out))]
         for stream, result in enumerate(self._results):
             out[:, : result.shape[1], stream] = result.unflatten(2, (6, -1))
 
