@@ -65,14 +65,20 @@ def test_in_exact_both_passes_of_a_step_share_its_products(launches):
 @pytest.mark.parametrize("file", ["bf16", "fp8"])
 @pytest.mark.parametrize("references", [[], [(64, 64)]], ids=["plain", "edit"])
 def test_in_exact_one_graph_serves_any_timestep_and_prompt(launches, file, references):
-    stock = model(format=file)
-    ours = moded(stock, "exact")
-    for tokens, steps, batch, expected in [(9, 3, 2, 2), (12, 5, 2, 0), (9, 4, 1, 2), (7, 2, 2, 0)]:
-        launches.clear()  # a new batch size takes a rehearsal and a capture
+    def run(patcher, tokens, steps, batch):
         positive = text(tokens, references=references, method="index_timestep_zero")
-        job = {"steps": steps, "batch": batch, "cfg": 1.0}
-        assert torch.equal(sample(ours, positive, **job), sample(stock, positive, **job))
-        assert len(launches) == expected
+        return sample(patcher, positive, steps=steps, batch=batch, cfg=1.0)
+
+    # A new batch size takes a rehearsal and a capture.
+    jobs = {(12, 3, 2): 2, (9, 5, 2): 0, (9, 4, 1): 2, (7, 2, 2): 0}
+    stock = model(format=file)
+    run(stock, 12, 1, 2)  # on Hopper, a process's first attention call differs from its repeats
+    expected = {job: run(stock, *job) for job in jobs}
+    ours = moded(stock, "exact")
+    for job, count in jobs.items():
+        launches.clear()
+        assert torch.equal(run(ours, *job), expected[job])
+        assert len(launches) == count, job
 
 
 @pytest.mark.gpu
