@@ -5,9 +5,10 @@ a part of itself, and none could replay a graph. The others stay in its list, as
 """
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management
 import torch
@@ -20,6 +21,12 @@ from .types import Layer, Patcher
 
 PLACING = ("partially_load", "_load_list", "patch_weight_to_device")
 Entry = tuple[int, int, str, nn.Module, object]  # ComfyUI's sort key, the bytes, the name, the module, its parameters
+
+
+class _InOurOrder(NamedTuple):
+    """Stands in the model for the id of the patches that its weights have."""
+
+    patches_uuid: Hashable
 
 
 def is_placed_by_another_pack(patcher: Patcher) -> bool:
@@ -49,8 +56,6 @@ def loading_in_order(
         if room < 0:
             return partially_load(device, extra_memory, **options)
         left_out = set(layers[sum(total <= room for total in accumulate(ordered.values())) :])
-        if _has_own_weights(patcher):
-            _unload(patcher, {layer for layer in left_out if _is_loaded(layer)})
 
         def load_the_rest(*_: object, **how: Any) -> None:
             if not (_has_own_weights(patcher) and all(map(_is_loaded, set(_weighted(patcher)) - left_out))):
@@ -58,10 +63,28 @@ def loading_in_order(
                 with overrides.only_listed(patcher, entries), overrides.left_in_the_file(patcher):
                     load(device, **how | {"lowvram_model_memory": allowance, "full_load": False})
 
-        with overrides.load_replaced(patcher, load_the_rest):
+        with _claiming_the_weights(patcher), overrides.load_replaced(patcher, load_the_rest):
+            if _has_own_weights(patcher):
+                _unload(patcher, {layer for layer in left_out if _is_loaded(layer)})
             return partially_load(device, 1, **options)  # any room at all leads it to `load`
 
     return overrides.partial_load_replaced(patcher, load_what_fits)
+
+
+@contextmanager
+def _claiming_the_weights(patcher: Patcher) -> Iterator[None]:
+    """Outside this they match no patcher's id, so any other load first takes them off the card.
+
+    ComfyUI assumes that what is there already is a part of its own choice, and would load that on top of ours.
+    """
+    model = patcher.model
+    if isinstance(mark := model.current_weight_patches_uuid, _InOurOrder):
+        model.current_weight_patches_uuid = mark.patches_uuid
+    try:
+        yield
+    finally:
+        if model.current_weight_patches_uuid is not None:
+            model.current_weight_patches_uuid = _InOurOrder(model.current_weight_patches_uuid)
 
 
 def _has_own_weights(patcher: Patcher) -> bool:

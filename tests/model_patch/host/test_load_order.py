@@ -87,6 +87,22 @@ def test_whole_blocks_are_loaded_and_modulation_is_not(monkeypatch, stock_share,
     assert off_card(stock) == set()
 
 
+@pytest.mark.parametrize("lora", [False, True], ids=["plain", "after a LoRA"])
+@pytest.mark.parametrize("follower", ["stock", "exact"])
+def test_a_load_in_comfyui_s_order_does_not_come_on_top_of_ours(follower, lora):
+    stock, untouched = gguf_model(BLOCKS, TYPES), gguf_model(BLOCKS, TYPES)
+    room = room_without(stock, 1)
+    untouched.partially_load(untouched.load_device, room)
+    load(with_lora(stock) if lora else stock, room)
+    assert off_card(stock) != off_card(untouched)
+    if follower == "stock":
+        stock.partially_load(stock.load_device, room - stock.loaded_size())
+    else:
+        load(stock, room, follower)
+    assert off_card(stock) == off_card(untouched)
+    assert stock.loaded_size() == untouched.loaded_size()
+
+
 def test_room_is_left_for_the_arena_and_for_lora_factors(monkeypatch):
     monkeypatch.setattr(preparation, "_to_come", TO_COME)
     stock = gguf_model(BLOCKS, TYPES)
