@@ -56,6 +56,7 @@ def launches(monkeypatch):
 
 def test_in_exact_both_passes_of_a_step_share_its_products(launches):
     stock = model()
+    sample(stock, steps=1)  # on Hopper, a process's first attention call differs from its repeats
     ours = moded(stock, "exact", cuda_graphs=False)
     assert torch.equal(sample(ours, steps=3, cfg=3.0), sample(stock, steps=3, cfg=3.0))
     assert len(launches) == 3
