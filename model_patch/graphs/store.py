@@ -18,7 +18,7 @@ KEPT = 1920  # graphs carried into a new run: the 20B model at eight picture siz
 MOST = 2880
 STREAMED = Refusal(
     "some weights do not fit on the card, and stream in at every step",
-    "Use an 8-bit file or mode 8bit, or free some VRAM.",
+    "Use a smaller file, or mode 8bit on a 16-bit one, or free some VRAM.",
 )
 CROWDED = Refusal(
     "too little VRAM is free to capture PyTorch's own operations safely", "Use mode fast with native_kernels on."

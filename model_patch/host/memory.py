@@ -60,6 +60,16 @@ def _room_in_control_groups() -> Iterator[int]:
             yield int((folder / limit).read_text()) - int((folder / used).read_text()) + int(counts.get(cache, 0))
 
 
+def may_copy_ahead() -> bool:
+    """False under `--disable-async-offload`."""
+    return getattr(comfy.model_management, "NUM_STREAMS", 0) > 0
+
+
+def may_lock_pages() -> bool:
+    """False under `--disable-pinned-memory`."""
+    return getattr(comfy.model_management, "MAX_PINNED_MEMORY", 0) > 0
+
+
 def page_lock(tensor: Tensor) -> bool:
     """Makes copies to the card asynchronous, if ComfyUI's allowance of locked RAM has room."""
     return bool(comfy.model_management.pin_memory(tensor))

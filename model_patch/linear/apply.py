@@ -20,15 +20,16 @@ from ..host.residency import Pinned, is_streamed
 from ..host.types import Layer
 from ..report.counters import Report
 from .decision import Decision
+from .ferry import Ferry
 from .matmul import Matmuls, Product, deliver
 
 MIXED_FORMATS = Refusal("the text Q, K and V layers differ in format")
 
 
 class Linears:
-    def __init__(self, ops: Dispatcher, report: Report, arena: Arena, stock_arithmetic: bool) -> None:
+    def __init__(self, ops: Dispatcher, report: Report, arena: Arena, ferry: Ferry, stock_arithmetic: bool) -> None:
         self._ops, self._report, self._arena, self._stock_arithmetic = ops, report, arena, stock_arithmetic
-        self._matmuls = Matmuls(ops, report, arena, stock_arithmetic)
+        self._ferry, self._matmuls = ferry, Matmuls(ops, report, arena, stock_arithmetic)
 
     def input_for(self, linears: Sequence[Decision], like: Tensor, name: str) -> Tensor | Quantized:
         """A buffer for what `linears` read: in 8 bits if they all want the same, so that its producer quantises."""
@@ -55,7 +56,7 @@ class Linears:
     def _fetch(self, linear: Decision, like: Tensor, requantize: bool) -> Iterator[Weight]:
         """When ComfyUI runs a layer's weight functions, the one that adds its LoRA is among them."""
         assert linear.format is not None
-        with linear.format.fetch(linear.layer, like, requantize) as weight:
+        with linear.format.fetch(linear.layer, like, requantize) as fetched, self._ferry.on_card(fetched) as weight:
             beside = None if has_functions(linear.layer) else linear.lora
             yield weight if beside is None else weight._replace(lora=self._on_card(beside, like))
 

@@ -14,6 +14,7 @@ from ..host.memory import free_memory
 from ..host.pages import Pages
 from ..host.patchers import network as network_of
 from ..host.types import Patcher
+from ..linear.ferry import Ferry
 from ..linear.loras import Loras
 from .table import Table
 
@@ -31,6 +32,7 @@ class ModelState:
         self.arena = Arena(device, self.graphs.drop)
         self.modulation = Table(device)
         self.loras = Loras(device)
+        self.ferry = Ferry(device)
         self.verdicts: dict[Hashable, Refusal | None] = {}  # of first-use checks, by what each covered
         self.speedups: dict[Hashable, float | None] = {}  # of a block over stock's; None where timing it failed
         self.broken: dict[str, Refusal] = {}  # features whose kernel did not build
@@ -49,6 +51,7 @@ class ModelState:
     def finish(self) -> None:
         """Ends a run, and bounds what it leaves behind."""
         self.running = False
+        self.ferry.close()
         self.arena.let_go()
         for buffer in (self.loras.buffer, self.modulation.buffer):
             buffer.let_go(worth_keeping=True)

@@ -65,13 +65,12 @@ class Gguf:
 
     @contextmanager
     def fetch(self, layer: Layer, like: Tensor, requantize: bool) -> Iterator[Weight]:
-        """A layer that is off the card crosses over packed."""
+        """A layer that is off the card stays there, packed, for the ferry to bring."""
         if has_functions(layer):
             with gguf.fetch_patched(layer, like) as weight:
                 yield weight
         else:
-            data, bias, *_ = gguf.stored(layer)
-            yield Weight(_on_card(data, like), None if bias is None else _on_card(bias, like))
+            yield gguf.stored(layer)
 
     def for_joint_launch(self, matmuls: Matmuls, weight: Weight, like: Tensor, slot: int) -> Weight:
         shape = (MOST_LAYERS, len(weight.data), self.packing.width(weight.data))
@@ -106,7 +105,3 @@ def type_refusal(layer: Layer) -> Refusal | None:
         f"a linear layer has the GGUF type {type}, which only its loader unpacks",
         "Use a file in Q8_0, Q4_0, Q4_1, Q5_0, Q5_1 or one of the K types.",
     )
-
-
-def _on_card(tensor: Tensor, like: Tensor) -> Tensor:
-    return tensor.to(like.device, non_blocking=like.is_cuda)

@@ -83,7 +83,7 @@ class WeightFormat(Protocol):
         """Those whose addresses a graph would hold."""
 
     def fetch(self, layer: Layer, like: Tensor, requantize: bool) -> AbstractContextManager[Weight]:
-        """The patched weights on `like`'s device. `requantize` rounds a LoRA into an 8-bit weight."""
+        """The patched weights on `like`'s device, unless packed. `requantize` rounds a LoRA into an 8-bit weight."""
 
     def for_joint_launch(self, matmuls: Matmuls, weight: Weight, like: Tensor, slot: int) -> Weight:
         """What `fetch` gave, as the kernel for few rows reads it. Layers that share a launch have a `slot` each."""

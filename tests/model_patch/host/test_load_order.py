@@ -17,8 +17,10 @@ from sampling import assert_fast_path, moded, model, sample, states
 from qwen_fast.kernels import probes
 from qwen_fast.model_patch import preparation
 from qwen_fast.model_patch.host import memory
+from qwen_fast.model_patch.linear import ferry
 from qwen_fast.model_patch.linear.decision import PLACED
 from qwen_fast.model_patch.report.counters import Report
+from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.settings import Settings
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import MODULATION
@@ -200,10 +202,14 @@ def test_resident_blocks_replay_and_offloading_changes_no_bit(monkeypatch, mode)
 
     with monkeypatch.context() as smaller:
         allow(smaller, room_without(stock, 1))
+        crossed, carrying = [], ferry._Rings.carrying
+        smaller.setattr(ferry._Rings, "carrying", lambda rings, parts: crossed.append(1) or carrying(rings, parts))
         assert torch.equal(sample(ours, cfg=1.0), resident)
     assert (2, "attn.to_q") in off_card(stock)
     if ON_GPU:  # on a CPU an offloaded layer is where it was
         assert last_status(ours)["graphs"]["replays"] == 3 * (BLOCKS - 1)
+        assert len(crossed) >= 3 * 12  # steps, and a block's layers
+        assert find_state(stock.model.diffusion_model).ferry._rings is None
         assert states(ours)["cuda_graph"] == "fallback"
         assert "stream in" in json.dumps(last_status(ours))
     assert torch.equal(sample(plain, cfg=1.0), without)
