@@ -11,6 +11,9 @@ Json = dict[str, Any]
 LIGHTNING = "qwen_fast_lightning_4_steps"
 EDIT = "qwen_fast_edit_2511"
 COMPARISON = "qwen_fast_compare_modes"
+TEXT_TO_IMAGE_21 = "qwen_fast_2_1_text_to_image"
+EDIT_21 = "qwen_fast_2_1_edit"
+TURBO_EDIT_21 = "qwen_fast_2_1_turbo_edit"
 STOCK_NODES = {"QwenFastLoader": "UNETLoader", "QwenFastSampler": "KSampler"}
 PASSED_ON = {"QwenSpeedMode": "model", "QwenFastTextEncoder": "clip"}  # the input that a bypassed node gives out
 
