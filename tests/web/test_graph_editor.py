@@ -221,7 +221,7 @@ def test_the_comparison_shows_its_table(editor, client):
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_api_workflow_is_what_the_frontend_exports(editor, client, name):
-    """Of the 2.1 example, only the nodes that this ComfyUI has."""
+    """Of the 2.1 examples, only the nodes that this ComfyUI has."""
     expected = {
         key: node for key, node in examples.load(name).items() if client.get(f"/object_info/{node['class_type']}")
     }

@@ -13,6 +13,11 @@ from qwen_fast.tools.server import examples
 
 NAMES = sorted(file.stem for file in (ROOT / "example_workflows").glob("*.json"))
 TITLE_HEIGHT = 30
+TEMPLATES_21 = {
+    examples.TEXT_TO_IMAGE_21: "image_qwen_image_2_1_t2i",
+    examples.EDIT_21: "image_qwen_image_2_1_image_edit",
+    examples.TURBO_EDIT_21: "image_qwen_image_2_1_turbo_image_edit",
+}
 UI_ONLY_VALUES = ("randomize", "fixed", "image")
 
 
@@ -27,18 +32,17 @@ def graph(name):
 
 
 @pytest.fixture(scope="module")
-def official():
-    """The text of ComfyUI's Qwen-Image templates."""
+def templates():
+    """The text of ComfyUI's Qwen-Image templates, by name."""
     if (spec := importlib.util.find_spec("comfyui_workflow_templates_json")) is None:
         pytest.skip("needs comfyui-workflow-templates-json")
-    return "".join(
-        file.read_text(encoding="utf-8") for file in Path(spec.origin).parent.rglob("image_qwen_image*.json")
-    )
+    files = Path(spec.origin).parent.rglob("image_qwen_image*.json")
+    return {file.stem: file.read_text(encoding="utf-8") for file in files}
 
 
 def test_each_example_has_a_thumbnail_and_an_api_twin():
-    assert len(NAMES) == 5
-    assert any("2_1" in name for name in NAMES)
+    assert len(NAMES) == 7
+    assert {*TEMPLATES_21} <= {*NAMES}
     assert sorted(file.stem for file in (ROOT / "example_workflows").glob("*.jpg")) == NAMES
     assert sorted(file.stem for file in (ROOT / "api_workflows").glob("*.json")) == NAMES
 
@@ -57,13 +61,38 @@ def test_both_formats_hold_the_same_nodes_links_and_values(name, graph):
         assert values == [value for name, value in inputs.items() if name not in links]
 
 
-def test_files_have_their_official_names_and_links(graph, official):
+def test_files_have_their_official_names_and_links(graph, templates):
     loaders = [node for node in graph["nodes"] if "Loader" in node["type"]]
     assert len(loaders) >= 3
     for node in loaders:
         (file,) = node["properties"]["models"]
         assert file["url"].endswith(f"/{node['widgets_values'][0]}")
-        assert f'"{file["url"]}"' in official
+        assert any(f'"{file["url"]}"' in text for text in templates.values())
+
+
+def settings_of(template):
+    """Each node's type and widgets, where the values on the subgraph's own node take the place of those inside it."""
+    (subgraph,) = template["definitions"]["subgraphs"]
+    outer = next(node for node in template["nodes"] if node["type"] == subgraph["id"])["widgets_values_named"]
+    given = {link: outer.get(socket["name"]) for socket in subgraph["inputs"] for link in socket["linkIds"]}
+    for node in template["nodes"] + subgraph["nodes"]:
+        passed = {socket["name"]: given.get(socket.get("link")) for socket in node.get("inputs", ())}
+        own = node.get("widgets_values_named", {})
+        yield node["type"], {name: value if passed.get(name) is None else passed[name] for name, value in own.items()}
+
+
+@pytest.mark.parametrize("name", TEMPLATES_21)
+def test_a_2_1_example_has_the_nodes_and_settings_of_its_template(name, templates):
+    official = list(settings_of(json.loads(templates[TEMPLATES_21[name]])))
+    twin = examples.with_stock_nodes(examples.load(name))
+    for node in twin.values():
+        settings = {key: value for key, value in node["inputs"].items() if not isinstance(value, list)}
+        for free in ("prompt", "image", "seed", "noise_seed", "filename_prefix"):
+            settings.pop(free, None)
+        assert any(kind == node["class_type"] and settings.items() <= known.items() for kind, known in official), node
+    assert [node["class_type"] for node in twin.values()].count("LoadImage") == [k for k, _ in official].count(
+        "LoadImage"
+    )
 
 
 def test_no_nodes_overlap(graph):
@@ -103,4 +132,5 @@ def test_the_stock_twin_has_none_of_our_nodes_and_no_loose_link(name):
     ]
     assert {source for _, source in links} <= twin.keys()
     assert {twin[source]["class_type"] for socket, source in links if socket == "clip"} == {"CLIPLoader"}
-    assert examples.inputs_of(twin, "KSampler")["model"] == examples.inputs_of(example, "QwenSpeedMode")["model"]
+    sampler = "CFGGuider" if name == examples.TURBO_EDIT_21 else "KSampler"
+    assert examples.inputs_of(twin, sampler)["model"] == examples.inputs_of(example, "QwenSpeedMode")["model"]
