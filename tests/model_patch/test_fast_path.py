@@ -5,6 +5,7 @@ import nodes
 import pytest
 import torch
 from kernel_cases import DEVICE, error
+from models21 import seeded_conditioning21, seeded_latent21, seeded_model21
 from sampling import BRIEF, HALF, HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.kernels import backend
@@ -12,7 +13,6 @@ from qwen_fast.model_patch.qwen_image import block
 from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import seeded_lora
-from qwen_fast.tools.seeded.qwen_image21.seeded import seeded_conditioning21, seeded_latent21, seeded_model21
 
 pytestmark = pytest.mark.kernels
 

@@ -18,13 +18,14 @@ from sampling import CONTEXT, HALF, HEADS
 
 pytest.importorskip("gguf")
 
+from models21 import NARROW_CONTEXT, loading21
+
 from qwen_fast.tools.host import gguf_loader_path
 from qwen_fast.tools.recipe import Recipe
 from qwen_fast.tools.recipe21 import Recipe21
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION, seeded_lora
 from qwen_fast.tools.seeded.gguf_files import write_gguf, write_gguf_file
 from qwen_fast.tools.seeded.model import loading_narrow
-from qwen_fast.tools.seeded.qwen_image21.seeded import NARROW_CONTEXT, detected_as
 from qwen_fast.tools.seeded.qwen_image21.weights import source_weights
 
 # One for each of a block's 14 layers, so that blocks are alike and share a first-use check.
@@ -71,8 +72,10 @@ def gguf_model21(blocks=2, types=MIXED[:6], dtype=HALF):
     recipe = Recipe21(blocks, HEADS, NARROW_CONTEXT)
     weights = dict(source_weights(recipe))
     path = write_gguf(_new_path(), {name: w.shape for name, w in weights.items()}, weights.items(), types)
-    with detected_as(recipe, dtype):
-        return _load(path, dtype)
+    with loading21(recipe, dtype):
+        patcher = _load(path, dtype)
+    patcher.model.recipe = recipe
+    return patcher
 
 
 def with_lora(patcher, strength=1.0, targets=ATTENTION + MLP + MODULATION, **options):

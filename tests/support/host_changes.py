@@ -4,8 +4,7 @@ import types
 
 import comfy.ldm.qwen_image.model as source
 import torch
-
-from qwen_fast.tools.seeded.qwen_image21 import model as source21
+from models21 import source as source21
 
 Block = source.QwenImageTransformerBlock
 
@@ -45,11 +44,20 @@ def rope(change):
 
 
 def attention21(change):
-    return helper(source21, "attend", "optimized_attention", change)
+    return helper(source21, "block_causal_attention", "optimized_attention", change)
 
 
 def rope21(change):
-    return helper(source21.Attention, "forward", "rotate", change)
+    def apply(monkeypatch):
+        forward = source21.Attention.forward
+        changed = as_comfyuis_own(lambda self, x, pe, *args: forward(self, x, change(pe), *args), vars(source21))
+        monkeypatch.setattr(source21.Attention, "forward", changed)
+
+    return apply
+
+
+def scale_less_one(modulate, norm, x, scale, *args):
+    return modulate(norm, x, [rows - 1 for rows in scale], *args)
 
 
 def without_shift(modulate, self, x, parameters, *args):
@@ -81,9 +89,9 @@ CHANGES_21 = {
     "no causal mask": attention21(lambda f, *args, mask, **more: f(*args, **more)),
     "another softmax scale": attention21(lambda f, q, *args, **more: f(q / 2, *args, **more)),
     "images see only themselves": attention21(only_its_own_rows),
-    "no RoPE": rope21(lambda f, x, table: x),
-    "RoPE backwards": rope21(lambda f, x, table: f(x, table.mT)),
+    "no RoPE": rope21(lambda table: torch.eye(2).to(table).expand_as(table).contiguous()),
+    "RoPE backwards": rope21(lambda table: table.mT.contiguous()),
     "1 + scale read as scale": helper(
-        source21.QwenImage21TransformerBlock, "forward", "scaled_norm", lambda f, x, scale, eps: f(x, scale - 1, eps)
+        source21.QwenImage21TransformerBlock, "forward", "_modulated_norm", scale_less_one
     ),
 }

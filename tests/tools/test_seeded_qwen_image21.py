@@ -1,21 +1,24 @@
-"""The stand-in for ComfyUI's Qwen-Image 2.1, held against diffusers and run under ComfyUI's sampler."""
+"""The 2.1 network that the tests use, held against diffusers, and the stand-in held against ComfyUI's own."""
 
 import comfy.model_management
 import nodes
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
-
-from qwen_fast.tools.bench21 import command as bench
-from qwen_fast.tools.seeded.qwen_image21 import sequence
-from qwen_fast.tools.seeded.qwen_image21.lora import with_seeded_lora21
-from qwen_fast.tools.seeded.qwen_image21.seeded import (
+from diffusers21 import diffusers_twin, run_diffusers
+from models21 import (
+    HOST_HAS_21,
+    NARROW_CONTEXT,
+    load,
     model_arguments,
+    needs_host_21,
     seeded_conditioning21,
     seeded_latent21,
     seeded_model21,
+    with_seeded_lora21,
 )
-from qwen_fast.tools.seeded.qwen_image21.twin import diffusers_twin, run_diffusers
+
+from qwen_fast.tools.recipe21 import Recipe21
 
 PROMPTS = {
     "text": {},
@@ -94,34 +97,33 @@ def test_a_lora_on_one_half_of_gate_up_equals_one_on_the_separate_layer():
     assert error_against_diffusers(fused) < 1e-4
 
 
-def test_a_reference_of_the_other_parity_shares_the_targets_centre_and_has_no_twin():
-    reference, target = torch.zeros(1, 64, 3, 2), torch.zeros(1, 64, 4, 5)
-    first, second = sequence.positions([reference, target]).split([6, 20])
-    assert first.mean(0).tolist() == [0, -0.5, -1]
-    assert second.mean(0).tolist() == [3, -0.5, -1]
-    patcher = model(blocks=1)
-    with pytest.raises(ValueError, match="multiples of 32"):
-        run_diffusers(diffusers_twin(patcher), *arguments(patcher, {"references": [(64, 48)]}))
+def test_the_classes_are_comfyui_s_own_where_it_has_them():
+    network = model(blocks=1).model.diffusion_model
+    assert type(network).__module__ == ("comfy.ldm.qwen_image21.model" if HOST_HAS_21 else "stand_in21")
 
 
-def test_each_hook_changes_the_output():
-    patcher = model()
-    plain = forward(patcher)
+@needs_host_21
+@pytest.mark.parametrize("cache", ["auto", "off"])
+@pytest.mark.parametrize(("format", "fused_mlp"), [("bf16", False), ("int8_convrot", True)])
+def test_the_stand_in_has_the_bits_of_comfyui_s_own(format, fused_mlp, cache):
+    """Both get the same inputs, as the stand-in leaves out the VAE's means and deviations."""
 
-    def halve_rows(given):
-        return {"img": given["img"] / 2}
+    def outputs(stand_in):
+        recipe, found = Recipe21(2, 2, NARROW_CONTEXT, format, fused_mlp=fused_mlp), []
+        patcher = load(recipe, torch.bfloat16, stand_in)
+        patcher.model_options["transformer_options"]["qwen_image21_cache"] = {"device": cache}
+        inputs = arguments(patcher, {"references": [(48, 32), (32, 80)]})
 
-    def halve_values(q, k, v, pe, attn_mask, extra_options):
-        assert (q.shape, pe.shape, extra_options["img_slice"]) == ((2, 2, 43, 128), (1, 1, 43, 64, 2, 2), [19, 43])
-        return {"v": v / 2}
+        def on_those_inputs(executor, *args, **more):
+            found.append(executor(*inputs, args[-1], **more))
+            return torch.zeros_like(args[0])
 
-    def replaced(replacement):
-        return forward(patcher, patches_replace={"dit": {("single_block", 1): replacement}})
+        patcher.add_wrapper(WrappersMP.DIFFUSION_MODEL, on_those_inputs)
+        sample(patcher, cfg=1.0)
+        return torch.stack(found)
 
-    for name, hook in [("post_input", halve_rows), ("single_block", halve_rows), ("attn1_patch", halve_values)]:
-        assert error(forward(patcher, patches={name: [hook]}), plain) > 0.01, name
-    assert error(replaced(lambda given, _: given), plain) > 0.01
-    assert torch.equal(replaced(lambda given, more: more["original_block"](given)), plain)
+    outputs(stand_in=False)  # on Hopper, a process's first attention call differs from its repeats
+    assert torch.equal(outputs(stand_in=True), outputs(stand_in=False))
 
 
 def test_ksampler_hands_it_references_and_slots_and_allows_a_cache_for_the_run():
@@ -137,13 +139,3 @@ def test_ksampler_hands_it_references_and_slots_and_allows_a_cache_for_the_run()
     assert error(sample(patcher), sample(wrapped)) < 1e-4
     assert sorted(calls) == [(0, None, True)] * 2 + [(2, [2, 4], True)] * 2
     assert not network.prefix_cache_enabled
-
-
-def test_the_benchmark_compares_cached_steps_and_outlives_a_failing_row(on_gpu):
-    rows = bench.report(["no such mode", "eager", "off"], ["edit"], blocks=1, heads=1, side=32, tokens=4, steps=1)
-    failed, eager, off = rows
-    assert "no mode" in failed["failed"]
-    assert eager["error"] == 0
-    assert off["error"] < (0.03 if on_gpu else 1e-4)
-    assert off["blocks"] == {"pack": 0, "stock": 5}
-    assert len(bench.speed_ups(rows)) == 1

@@ -8,12 +8,12 @@ from comfy.patcher_extension import WrappersMP
 from comfy_extras.nodes_nag import NAGuidance
 from comparing import DTYPE, MODES, assert_differs, assert_matches, follow_stock, leave_to_stock, narrow
 from host_changes import as_comfyuis_own, helper, source
+from models21 import seeded_conditioning21, seeded_latent21, seeded_model21
 from sampling import HALF, HEADS, assert_fast_path, moded, sample
 from torch import nn
 
 from qwen_fast.model_patch.host import norms
 from qwen_fast.model_patch.status import last_status
-from qwen_fast.tools.seeded.qwen_image21.seeded import seeded_conditioning21, seeded_latent21, seeded_model21
 
 WIDTH = 128 * HEADS
 OPS = comfy.ops.manual_cast
@@ -80,6 +80,13 @@ class OwnEpsilon(OPS.LayerNorm):
         return nn.functional.layer_norm(x, self.normalized_shape, eps=1e-5)
 
 
+class Unnormed(OPS.RMSNorm):
+    """It keeps the weight, which stock's 2.1 block reads by itself."""
+
+    def forward(self, x):
+        return x
+
+
 def with_loader_norms(patcher):
     for module in blocks_of(patcher).modules():
         if isinstance(module, nn.LayerNorm | nn.RMSNorm):
@@ -100,7 +107,7 @@ SWAPS_20B = {
     "txt_norm2": of_class("txt_norm2", OwnEpsilon),
 }
 SWAPS_21 = {
-    "attn.norm_k": assign("attn.norm_k", nn.Identity),
+    "attn.norm_k": of_class("attn.norm_k", Unnormed),
     "epsilon": assign("attn.norm_k.eps", lambda: 1.0),
     "img_norm1": assign("img_norm1", affine_norm),
     "img_norm2": of_class("img_norm2", Uncentred),

@@ -8,12 +8,11 @@ import torch
 from comparing import CLOSE, DTYPE, assert_differs, assert_matches
 from gguf_models import gguf_model, gguf_model21, with_lora
 from kernel_cases import error
+from models21 import seeded_conditioning21, seeded_latent21, with_seeded_lora21
 from sampling import BRIEF, NATIVE, assert_fast_path, moded, sample, states
 
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import MODULATION
-from qwen_fast.tools.seeded.qwen_image21.lora import with_seeded_lora21
-from qwen_fast.tools.seeded.qwen_image21.seeded import seeded_conditioning21, seeded_latent21
 
 BLOCKS = 3
 SHORT = BRIEF | {"steps": 2}

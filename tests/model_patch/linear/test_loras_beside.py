@@ -11,6 +11,7 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 from kernel_cases import ON_GPU, error
+from models21 import seeded_conditioning21, seeded_latent21, seeded_model21, with_seeded_lora21
 from offloading import room_for
 from sampling import BRIEF, HALF, HEADS, assert_fast_path, moded, model, sample, states
 
@@ -18,8 +19,6 @@ from qwen_fast.model_patch.host import memory
 from qwen_fast.model_patch.linear import copies, loras
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION, TEXT_QKV, seeded_lora
-from qwen_fast.tools.seeded.qwen_image21.lora import with_seeded_lora21
-from qwen_fast.tools.seeded.qwen_image21.seeded import seeded_conditioning21, seeded_latent21, seeded_model21
 from qwen_fast.tools.seeded.weights import normal
 
 pytestmark = pytest.mark.kernels

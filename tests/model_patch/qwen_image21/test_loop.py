@@ -8,16 +8,16 @@ import nodes
 import pytest
 import torch
 from comparing import DTYPE, assert_differs, assert_stock_ran, narrow
+from host_changes import as_comfyuis_own
 from kernel_cases import error
+from models21 import seeded_conditioning21, seeded_latent21, seeded_model21, source, with_seeded_lora21
 from offloading import DYNAMIC, room_for
 from sampling import HALF, NATIVE, assert_fast_path, moded, states
 from sampling import sample as sample20
+from sampling21 import with_cache
 
 from qwen_fast.model_patch.graphs.arena import Arena
 from qwen_fast.model_patch.status import last_status
-from qwen_fast.tools.seeded.qwen_image21 import model as source
-from qwen_fast.tools.seeded.qwen_image21.lora import with_seeded_lora21
-from qwen_fast.tools.seeded.qwen_image21.seeded import seeded_conditioning21, seeded_latent21, seeded_model21
 
 BLOCKS, STEPS = 3, 3
 CLOSE = 0.03 if NATIVE else 1e-5
@@ -96,7 +96,16 @@ def test_a_replacement_that_changes_the_positions_gets_stock_s_block():
 
 
 def test_a_host_that_gives_replacements_other_arguments_runs_stock(monkeypatch):
-    monkeypatch.setattr(source, "_call_block", lambda block, shared, given: {"img": given["img"]})
+    network = source.QwenImage21Transformer2DModel
+    forward, idle = network._forward, {"original_block": lambda given: {"img": given["img"]}}
+
+    def newer(self, *args, **kwargs):
+        *inputs, options = args
+        known = options["patches_replace"]["dit"]
+        changed = {place: lambda given, _, known=known[place]: known(given, idle) for place in known}
+        return forward(self, *inputs, options | {"patches_replace": {"dit": changed}}, **kwargs)
+
+    monkeypatch.setattr(network, "_forward", as_comfyuis_own(newer, vars(source)))
     patched = replaced(model(), calls_the_block_twice)
     ours = moded(patched)
     assert torch.equal(sample(ours), sample(patched))
@@ -116,7 +125,7 @@ def test_the_host_s_record_of_allocations_is_paused_or_stock_runs(monkeypatch, b
     ours = moded(build())
     monkeypatch.setattr(comfy.model_prefetch, "malloc_graph_begin", print, raising=False)
     monkeypatch.delattr(comfy.model_prefetch, "pause_malloc_graph", raising=False)
-    run(ours)
+    run(with_cache(ours, device="off"))  # stock's own 2.1 pauses the record to fill its cache
     assert_stock_ran(ours, "records allocations")
     monkeypatch.setattr(comfy.model_prefetch, "pause_malloc_graph", pause, raising=False)
     monkeypatch.setattr(Arena, "take", lambda *args: taken.append(bool(pauses)) or take(*args))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from comparing import DTYPE, assert_stock_ran, leave_to_stock, narrow
 from host_changes import CHANGES, CHANGES_21, Block, as_comfyuis_own
+from models21 import seeded_conditioning21, seeded_latent21, seeded_model21
 from sampling import CONTEXT, HALF, assert_fast_path, moded, sample, states, text
 
 from qwen_fast.model_patch.qwen_image import layers
@@ -17,7 +18,6 @@ from qwen_fast.model_patch.runtime import check
 from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import seeded_model
-from qwen_fast.tools.seeded.qwen_image21.seeded import seeded_conditioning21, seeded_latent21, seeded_model21
 
 
 def sample20(patcher, side=128):

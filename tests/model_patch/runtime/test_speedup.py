@@ -9,6 +9,7 @@ import pytest
 import torch
 from gguf_models import gguf_model, with_lora
 from kernel_cases import INTERPRETED
+from models21 import seeded_conditioning21, seeded_latent21, seeded_model21
 from offloading import room_for
 from sampling import BRIEF, HALF, HEADS, assert_fast_path, moded, model, sample
 
@@ -16,7 +17,6 @@ from qwen_fast.model_patch.qwen_image import block
 from qwen_fast.model_patch.runtime import speedup
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import seeded_lora
-from qwen_fast.tools.seeded.qwen_image21.seeded import seeded_conditioning21, seeded_latent21, seeded_model21
 
 JOB = BRIEF | {"steps": 1} if INTERPRETED else BRIEF
 
