@@ -16,6 +16,7 @@ from .host.types import Executor, Guider, Patcher, Transformer
 from .host.version import UPDATE
 from .linear.plan import Plan
 from .linear.policy import Policy
+from .mismatch import require_matching_files
 from .preparation import Prepared, prepare
 from .report import features, verdict
 from .report.clock import Clock
@@ -56,6 +57,8 @@ class Run:
         given = dict(zip(("noise", "latent_image", "sampler", "sigmas"), args, strict=False)) | kwargs
         planned = max(len(given.get("sigmas", ())) - 1, 0)
         try:
+            if self._refusal is not OFF:
+                require_matching_files(self._guider, given.get("latent_image"))
             with self._cleanup:
                 self._prepare()
                 output = executor(*args, **kwargs)

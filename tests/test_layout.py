@@ -19,7 +19,7 @@ model_patch.linear
 model_patch.runtime
 model_patch.qwen_image model_patch.qwen_image21 model_patch.text_encoder
 model_patch.families
-model_patch.status model_patch.preparation
+model_patch.mismatch model_patch.status model_patch.preparation
 model_patch.run
 model_patch.attach
 model_patch.compare
