@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,13 +14,13 @@ import torch
 
 LOG = logging.getLogger(__name__)
 Build = Callable[[], object]
-_wanted: ContextVar[dict[object, list[Build]] | None] = ContextVar("builds by kernel", default=None)
+_wanted: ContextVar[dict[Hashable, list[Build]] | None] = ContextVar("builds by variant", default=None)
 
 
 @contextmanager
 def in_place_of_launches(device: torch.device) -> Iterator[None]:
     """Inside, no kernel starts, so what the code computes is rubbish. Afterwards its kernels are ready to launch."""
-    wanted: dict[object, list[Build]] = {}
+    wanted: dict[Hashable, list[Build]] = {}
     token = _wanted.set(wanted)
     try:
         yield
@@ -29,7 +29,7 @@ def in_place_of_launches(device: torch.device) -> Iterator[None]:
     if device.type == "cuda" and wanted:
         _build(device, _driver)  # or each thread would build one
         with ThreadPoolExecutor() as pool:
-            for builds in wanted.values():  # most launches of one kernel need the same binary
+            for builds in wanted.values():  # most launches of one variant need the same binary
                 pool.submit(_build, device, *builds)
 
 
@@ -37,8 +37,15 @@ def takes(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: di
     """Whether this launch is only to be compiled."""
     wanted = _wanted.get()
     if wanted is not None:
-        wanted.setdefault(kernel, []).append(partial(_launcher, kernel, grid, args, options))
+        wanted.setdefault(_variant(kernel, args, options), []).append(partial(_launcher, kernel, grid, args, options))
     return wanted is not None
+
+
+def _variant(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Hashable:
+    """Launches that differ in this need a binary each. Compile-time arguments have names in upper case."""
+    named = zip(kernel.arg_names, args, strict=True)
+    kinds = (value if name.isupper() else getattr(value, "dtype", type(value)) for name, value in named)
+    return kernel, tuple(kinds), tuple(options.items())
 
 
 def _driver() -> object:

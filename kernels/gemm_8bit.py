@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from torch import Tensor
 
 from . import epilogue
@@ -14,24 +12,13 @@ from .formats import Quantized, Weight, as_bits, unprefetched
 from .operation import Operation, ceil_div, half_refusal, rows_refusal
 
 RANKS = 64  # of a LoRA, in one product
-
-
-class Tuned(NamedTuple):
-    """The int8 product's tiles on one card."""
-
-    plain: Tile
-    with_lora: Tile
-
-
-TUNED: dict[Card, Tuned] = {}
+TUNED: dict[tuple[Card, bool], Tile] = {}  # the int8 product's, by card and by whether the layer has a LoRA
 
 
 def tile_for(gpu: Card, weight: Weight) -> Tile:
     """Another tile may add up fp8 in another order, so that product always takes the table's."""
-    tuned = None if weight.data.is_floating_point() else TUNED.get(gpu)
-    if tuned is None:
-        return gpu.kind.tiles[0]
-    return tuned.plain if weight.lora is None else tuned.with_lora
+    tuned = None if weight.data.is_floating_point() else TUNED.get((gpu, weight.lora is not None))
+    return tuned or gpu.kind.tiles[0]
 
 
 def reference(x: Quantized, weight: Weight, out: Tensor, gelu: bool = False) -> None:

@@ -1,21 +1,20 @@
 """Finds the fastest tile for the int8 product. Its sums are exact, so the choice changes no bit."""
 
 import statistics
-import time
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
+from . import compiling
 from .backend import KernelError, card
 from .cards import Tile
 from .formats import Format, LowRank, Quantized, Weight
-from .gemm_8bit import Tuned, multiply
+from .gemm_8bit import multiply
 
 ROWS, WIDTH, HIDDEN, RANK = 4096, 3072, 12288, 64  # the 20B model at 1024 by 1024
 ROUNDS = 7
 MARGIN = 1.02  # a smaller lead may be noise
-SECONDS = 9.0  # for compiling, which leaves one for the timing
 Progress = Callable[[Sequence[Tile]], Iterable[Tile]]
 
 
@@ -54,39 +53,17 @@ class BlockMatmuls:
         return self._noise(*shape).mul_(32).clamp_(-127, 127).to(torch.int8)
 
 
-def tune(device: torch.device, dtype: torch.dtype, progress: Progress = iter) -> Tuned:
-    """Compiling takes most of the time, so only the winner without a LoRA gets to try with one."""
-    start, tiles = time.monotonic(), card(device).kind.tiles
-    plain = _race(BlockMatmuls(device, dtype, lora=False), progress(tiles), start + SECONDS * 2 / 3)
-    if plain == tiles[0]:
-        return Tuned(plain, plain)
-    return Tuned(plain, _race(BlockMatmuls(device, dtype, lora=True), progress([tiles[0], plain]), start + SECONDS))
-
-
-def _race(matmuls: BlockMatmuls, tiles: Iterable[Tile], deadline: float) -> Tile:
-    """The first tile wins unless another is clearly faster."""
-    first, *rivals = entrants = _qualify(matmuls, tiles, deadline)
-    if not rivals:
-        return first
-    rounds = [[milliseconds(matmuls, tile) for tile in entrants] for _ in range(ROUNDS)]  # clocks drift, so in turn
-    times = dict(zip(entrants, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    return min(entrants, key=lambda tile: times[tile] * (1 if tile == first else MARGIN))
-
-
-def _qualify(matmuls: BlockMatmuls, tiles: Iterable[Tile], deadline: float) -> list[Tile]:
-    """The first tile, and those that compile in time and give its bytes on this card."""
-    entrants: list[Tile] = []
-    expected, taken = None, 0.0
-    for tile in tiles:
-        start = time.monotonic()
-        if expected is None:
-            expected, entrants = matmuls.sample(tile), [tile]
-        elif start + taken > deadline:
-            continue
-        elif _gives(matmuls, tile, expected):
-            entrants.append(tile)
-        taken = time.monotonic() - start
-    return entrants
+def tune(device: torch.device, dtype: torch.dtype, lora: bool, progress: Progress = iter) -> Tile:
+    """The first tile wins unless another gives its bytes on this card, and is clearly faster."""
+    matmuls, (first, *others) = BlockMatmuls(device, dtype, lora), card(device).kind.tiles
+    with compiling.in_place_of_launches(device):  # compiling takes nearly all of the time
+        for tile in (first, *others):
+            matmuls.sample(tile)
+    expected = matmuls.sample(first)
+    tiles = [first, *(tile for tile in progress(others) if _gives(matmuls, tile, expected))]
+    rounds = [[milliseconds(matmuls, tile) for tile in tiles] for _ in range(ROUNDS)]  # clocks drift, so in turn
+    times = dict(zip(tiles, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    return min(tiles, key=lambda tile: times[tile] * (1 if tile == first else MARGIN))
 
 
 def _gives(matmuls: BlockMatmuls, tile: Tile, expected: Tensor) -> bool:

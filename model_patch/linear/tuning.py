@@ -9,52 +9,49 @@ from pathlib import Path
 import torch
 
 from ...kernels import backend, tuning
-from ...kernels.cards import Card
-from ...kernels.gemm_8bit import TUNED, Tuned
+from ...kernels.cards import Card, Tile
+from ...kernels.gemm_8bit import TUNED
 from ..host.sampling import with_progress
 from ..host.user_folder import our_folder
 from .plan import Plan
 
 LOG = logging.getLogger(__name__)
 FILE = "tuning-1.json"  # a new layout or new tiles take a new number
+CASES = {False: "plain", True: "with_lora"}
 
 
-def tune_for(plan: Plan, device: torch.device) -> None:
+def tune_for(plan: Plan, device: torch.device, has_loras: bool) -> None:
     """To be called before a run's first forward. No graph is being captured then, and none is rehearsed in int8."""
     card = plan.policy.card
-    if card is None or card in TUNED or len(card.kind.tiles) == 1 or backend.INTERPRETED:
+    if card is None or len(card.kind.tiles) == 1 or backend.INTERPRETED:
         return
     formats = (decision.input_format for decision in plan.decisions.values() if not decision.few_rows)
-    if any(format and format.dtype == torch.int8 for format in formats):
-        TUNED[card] = _kept_or_tuned(card, device, plan.policy.dtype)
+    untuned = [lora for lora in sorted({False, has_loras}) if (card, lora) not in TUNED]
+    if untuned and any(format and format.dtype == torch.int8 for format in formats):
+        for lora in untuned:
+            TUNED[card, lora] = _kept_or_tuned(card, lora, device, plan.policy.dtype)
 
 
-def _kept_or_tuned(card: Card, device: torch.device, dtype: torch.dtype) -> Tuned:
+def _kept_or_tuned(card: Card, lora: bool, device: torch.device, dtype: torch.dtype) -> Tile:
     file = our_folder() / FILE
     key = f"{torch.cuda.get_device_name(device)}, sm_{card.architecture}, Triton {backend.triton.__version__}"
-    if kept := _as_tiles(_read(file).get(key), card):
-        return kept
-    LOG.info("Qwen Fast: tuning the int8 product for this card. This takes up to 10 s, once.")
+    entry = _read(file).get(key)
+    kept = entry if isinstance(entry, dict) else {}
+    # The file can only name tiles of the card's class, so whatever it holds changes no bit.
+    if tile := next((tile for tile in card.kind.tiles if str(tile) == kept.get(CASES[lora])), None):
+        return tile
+    LOG.info("Qwen Fast: tuning the int8 product for this card. This takes a few seconds, once.")
     try:
         with torch.cuda.device(device):
-            tuned = tuning.tune(device, dtype, with_progress)
+            tile = tuning.tune(device, dtype, lora, with_progress)
     except (backend.KernelError, torch.OutOfMemoryError) as error:
         LOG.info("Qwen Fast: tuning is put off until the next start (%s).", str(error).partition("\n")[0])
-        return Tuned(card.kind.tiles[0], card.kind.tiles[0])
+        return card.kind.tiles[0]
     finally:
         torch.cuda.empty_cache()  # the model is about to load
-    LOG.info("Qwen Fast: the int8 tile is %s; with a LoRA, %s.", *tuned)
-    _write(file, _read(file) | {key: {case: str(tile) for case, tile in tuned._asdict().items()}})
-    return tuned
-
-
-def _as_tiles(entry: object, card: Card) -> Tuned | None:
-    """The file can only name tiles of the card's class, so whatever it holds changes no bit."""
-    known = {str(tile): tile for tile in card.kind.tiles}
-    if not isinstance(entry, dict):
-        return None
-    names = [str(entry.get(case)) for case in Tuned._fields]
-    return Tuned(*(known[name] for name in names)) if known.keys() >= set(names) else None
+    LOG.info("Qwen Fast: the int8 tile%s is %s.", " with a LoRA" * lora, tile)
+    _write(file, _read(file) | {key: kept | {CASES[lora]: str(tile)}})
+    return tile
 
 
 def _read(file: Path) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import nullcontext
+from pathlib import Path
 
 import folder_paths
 import pytest
@@ -18,7 +19,7 @@ from qwen_fast.model_patch.qwen_image import QwenImage
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(backend.INTERPRETED, reason="the interpreter is never tuned")
-ADA, FOUND = Card((8, 9), 128), gemm_8bit.Tuned(SMALL[1], SMALL[2])
+ADA, FOUND = Card((8, 9), 128), (SMALL[1], SMALL[2])  # without a LoRA, and with one
 
 
 @pytest.fixture(scope="module")
@@ -40,23 +41,28 @@ def start(monkeypatch, plans, file):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "RTX 4090")
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
 
-    def run(mode="8bit", error=None):
+    def run(mode="8bit", error=None, loras=False):
         calls = []
 
-        def tune(*_):
+        def tune(device, dtype, lora, progress):
             calls.append(1)
             if error:
                 raise error
-            return FOUND
+            return FOUND[lora]
 
         monkeypatch.setattr(tuning.tuning, "tune", tune)
-        gemm_8bit.TUNED.pop(ADA, None)
+        forget()
         for _ in range(2):
-            tuning.tune_for(plans[mode], torch.device("cpu"))
+            tuning.tune_for(plans[mode], torch.device("cpu"), loras)
         return len(calls)
 
     yield run
-    gemm_8bit.TUNED.pop(ADA, None)
+    forget()
+
+
+def forget():
+    for lora in tuning.CASES:
+        gemm_8bit.TUNED.pop((ADA, lora), None)
 
 
 def tile(dtype=torch.int8, lora=None):
@@ -66,10 +72,18 @@ def tile(dtype=torch.int8, lora=None):
 def test_it_is_done_once_for_a_card_and_a_triton_and_only_for_int8(monkeypatch, start, file):
     assert (start("fast"), file.exists()) == (0, False)
     assert [start(), start()] == [1, 0]
+    assert [start(loras=True), start(loras=True)] == [1, 0]
     assert (tile(), tile(lora="some"), tile(torch.float8_e4m3fn)) == (*FOUND, SMALL[0])
     monkeypatch.setattr(backend.triton, "__version__", "9.0.0")
     assert [start(), start()] == [1, 0]
     assert len(json.loads(file.read_text())) == 2
+
+
+def test_a_released_file_is_read(monkeypatch, start, file):
+    monkeypatch.setattr(backend.triton, "__version__", "3.6.0")
+    file.parent.mkdir()
+    file.write_bytes(Path(__file__).with_name("released").joinpath(tuning.FILE).read_bytes())
+    assert (start(loras=True), tile(), tile(lora="some")) == (0, SMALL[3], SMALL[0])
 
 
 @pytest.mark.parametrize(
@@ -89,14 +103,14 @@ def test_a_damaged_file_is_made_anew(start, file, damage):
     start()
     good = file.read_bytes()
     file.write_bytes(damage(good))
-    assert (start(), tile(), file.read_bytes()) == (1, FOUND.plain, good)
+    assert (start(), tile(), file.read_bytes()) == (1, FOUND[0], good)
 
 
 @pytest.mark.parametrize("obstacle", ["a file for the folder", "a folder for the file"])
 def test_where_nothing_can_be_written_the_result_lasts_for_the_process(start, file, caplog, obstacle):
     """Permissions would not stop root."""
     file.parent.touch() if obstacle == "a file for the folder" else file.mkdir(parents=True)
-    assert (start(), tile()) == (1, FOUND.plain)
+    assert (start(), tile()) == (1, FOUND[0])
     assert "cannot be written" in caplog.text
     assert not list(file.parent.parent.rglob("*.part"))
 
