@@ -27,7 +27,7 @@ class CardClass(NamedTuple):
     fp8_dot: Literal["plain", "scaled"] | None  # the form of Triton's fp8 product that runs at the card's full rate
     tiles: tuple[Tile, ...]  # the first serves, unless tuning finds another to be faster in int8
     fused_gelu: bool  # whether cuBLASLt's product with GELU beats the two apart
-    attention: Literal["cudnn", "comfyui"]  # the latter keeps the back end that ComfyUI has chosen
+    attention: Literal["cudnn", "comfyui", "int8"]  # the last two keep ComfyUI's back end in 16 bits; int8 is faster
 
 
 # Consumer cards have 99 KiB of shared memory.
@@ -45,12 +45,12 @@ BLACKWELL = (Tile(128, 256, 128, 8, 4, tma=True),)  # resident, it would need 33
 # fmt: off
 CLASSES = {
     (8, 0):  CardClass("A100",      "int8", None,     SMALL,     fused_gelu=False, attention="comfyui"),
-    (8, 6):  CardClass("RTX 30",    "int8", None,     SMALL,     fused_gelu=False, attention="comfyui"),
-    (8, 9):  CardClass("RTX 40",    "int8", "plain",  SMALL,     fused_gelu=False, attention="comfyui"),
+    (8, 6):  CardClass("RTX 30",    "int8", None,     SMALL,     fused_gelu=False, attention="int8"),
+    (8, 9):  CardClass("RTX 40",    "int8", "plain",  SMALL,     fused_gelu=False, attention="int8"),
     (9, 0):  CardClass("Hopper",    "fp8",  "plain",  HOPPER,    fused_gelu=True,  attention="cudnn"),
     (10, 0): CardClass("B200",      "fp8",  "plain",  BLACKWELL, fused_gelu=True,  attention="cudnn"),
     (10, 3): CardClass("B300",      "fp8",  "plain",  BLACKWELL, fused_gelu=True,  attention="cudnn"),
-    (12, 0): CardClass("RTX 50",    "int8", "scaled", SMALL,     fused_gelu=False, attention="comfyui"),
+    (12, 0): CardClass("RTX 50",    "int8", "scaled", SMALL,     fused_gelu=False, attention="int8"),
     (12, 1): CardClass("DGX Spark", "int8", None,     SMALL,     fused_gelu=False, attention="comfyui"),
 }
 OTHER =      CardClass("other",     "int8", None,     SMALL,     fused_gelu=False, attention="comfyui")

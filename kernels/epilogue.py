@@ -30,12 +30,15 @@ def finish(
     total: tl.tensor, x_scale: tl.tensor, weight_scale: tl.tensor, bias: tl.tensor, column: tl.tensor,
     ROW_SCALES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`x_scale` holds values and `column` indices, both shaped to broadcast against `total`."""
+    """`x_scale` holds values and `column` indices, both shaped to broadcast against `total`.
+
+    The scales come in comfy-kitchen's order, so that an int8 product has its bits.
+    """
     total = total.to(tl.float32)
-    if weight_scale is not None:
-        total *= tl.load(weight_scale + column) if ROW_SCALES else tl.load(weight_scale)
     if x_scale is not None:
         total *= x_scale
+    if weight_scale is not None:
+        total *= tl.load(weight_scale + column) if ROW_SCALES else tl.load(weight_scale)
     if bias is not None:
         total += decode(tl.load(bias + column)).to(tl.float32)
     return total

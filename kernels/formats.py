@@ -78,14 +78,15 @@ class Weight(NamedTuple):
 
 
 @functools.cache
-def _hadamard(size: int, device: torch.device) -> Tensor:
-    four = 0.5 - torch.eye(4, device=device).flip(1)
-    return four if size == 4 else torch.kron(_hadamard(size // 4, device), four)
+def hadamard(size: int, device: torch.device, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Its entries are a power of two and its negative, so 16 bits hold them exactly."""
+    four = 0.5 - torch.eye(4, device=device, dtype=dtype).flip(1)
+    return four if size == 4 else torch.kron(hadamard(size // 4, device, dtype), four)
 
 
 def rotate(x: Tensor, group: int = ROTATION_GROUP) -> Tensor:
     """The rotation of int8 convrot files, in fp32. It is its own inverse. `group` is a power of four."""
-    return (torch.unflatten(x.float(), -1, (-1, group)) @ _hadamard(group, x.device)).flatten(-2)
+    return (torch.unflatten(x.float(), -1, (-1, group)) @ hadamard(group, x.device)).flatten(-2)
 
 
 def as_bits(stored: Tensor | None) -> Tensor | None:

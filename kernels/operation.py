@@ -67,3 +67,7 @@ def chunk_of(width: int, limit: int) -> int:
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from . import epilogue
@@ -36,7 +37,7 @@ def refusal(
     data, matrix = x.data if isinstance(x, Quantized) else x, weights[0].data
     if refused := half_refusal(*outs) or rows_refusal(data, *outs):
         return refused
-    if matrix.dtype not in ((data.dtype,) if isinstance(x, Quantized) else (data.dtype, *FP8_TYPES)):
+    if matrix.dtype not in ((data.dtype,) if isinstance(x, Quantized) else (data.dtype, torch.int8, *FP8_TYPES)):
         return Refusal("the weight's type does not go with the input's")
     if matrix.shape[0] % COLUMNS or matrix.shape[1] % DEPTH or not matrix.is_contiguous():
         return Refusal(f"the weight is not a contiguous multiple of {COLUMNS} by {DEPTH}")
@@ -64,7 +65,7 @@ def _text_linear(
     projected: tl.tensor, up: tl.tensor, rank: tl.tensor, projected_1: tl.tensor, up_1: tl.tensor, rank_1: tl.tensor,
     projected_2: tl.tensor, up_2: tl.tensor, rank_2: tl.tensor, parts: tl.tensor,
     out_batch: tl.tensor, out_row: tl.tensor, rows: tl.tensor, width: tl.tensor, depth: tl.tensor, gelu: tl.tensor,
-    ROW_SCALES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ROW_SCALES: tl.constexpr, INTEGER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     layer = tl.program_id(1) // (width // COLUMNS)
     weight, out = _pick(layer, weight, weight_1, weight_2), _pick(layer, out, out_1, out_2)
@@ -84,7 +85,7 @@ def _text_linear(
         tokens = tl.load(x + start, row < rows, 0.0)
         matrix = tl.load(weight + start)
         if x_scale is None:
-            matrix = decode_as(matrix, tokens.dtype)
+            matrix = matrix.to(tokens.dtype) if INTEGER else decode_as(matrix, tokens.dtype)
         total = tl.dot(matrix, tokens, total, out_dtype=total.dtype)
     if x_scale is not None:
         x_scale = tl.load(x_scale + batch * x_scale_batch + row, row < rows)
@@ -126,7 +127,8 @@ def native(x: Tensor | Quantized, weights: Sequence[Weight], outs: Sequence[Tens
         data, *data.stride()[:2], x_scale, 0 if x_scale is None else x_scale.stride(0),
         *(part for layer in (layers * 3)[:3] for part in layer), *_lora_operands(weights),
         *outs[0].stride()[:2], rows, width, depth, int(gelu),
-        epilogue.has_row_scales(weights[0]), ROWS, COLUMNS, step, num_stages=stages,
+        epilogue.has_row_scales(weights[0]), weights[0].data.dtype == torch.int8, ROWS, COLUMNS, step,
+        num_stages=stages,
     )  # fmt: skip
 
 

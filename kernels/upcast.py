@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from . import low_rank
@@ -24,8 +25,10 @@ def reference(weight: Weight, out: Tensor) -> None:
 def refusal(weight: Weight, out: Tensor) -> Refusal | None:
     if refused := half_refusal(out):
         return refused
-    if weight.data.dtype not in (*FP8_TYPES, out.dtype) or not (weight.data.is_contiguous() and out.is_contiguous()):
-        return Refusal("the weight is not contiguous, or is neither fp8 nor of the input's type")
+    if weight.data.dtype not in (*FP8_TYPES, torch.int8, out.dtype):
+        return Refusal("the weight is neither in 8 bits nor of the input's type")
+    if not (weight.data.is_contiguous() and out.is_contiguous()):
+        return Refusal("the weight is not contiguous")
     if weight.lora is not None and any(size % tile for size, tile in zip(out.shape, LORA_TILE, strict=True)):
         return Refusal("the weight is not a multiple of {} by {}".format(*LORA_TILE))
     return None
@@ -35,11 +38,12 @@ def refusal(weight: Weight, out: Tensor) -> Refusal | None:
 def _upcast(
     stored: tl.tensor, scale: tl.tensor, out: tl.tensor, width: tl.tensor,
     down: tl.tensor, up: tl.tensor, lora_scale: tl.tensor, rank: tl.tensor,
-    ROW_SCALES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROW_SCALES: tl.constexpr, INTEGER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    values = decode(tl.load(stored + row * width + column, column < width)).to(tl.float32)
+    values = tl.load(stored + row * width + column, column < width)
+    values = (values if INTEGER else decode(values)).to(tl.float32)
     if scale is not None:
         values *= tl.load(scale + row * ROW_SCALES)
     if down is not None:
@@ -51,7 +55,7 @@ def native(weight: Weight, out: Tensor) -> None:
     (rows, width), tile = weight.data.shape, PLAIN_TILE if weight.lora is None else LORA_TILE
     launch(
         _upcast, (ceil_div(width, tile[1]), rows // tile[0]), as_bits(weight.data), weight.scale, out, width,
-        *low_rank.operands(weight.lora), has_row_scales(weight), *tile,
+        *low_rank.operands(weight.lora), has_row_scales(weight), weight.data.dtype == torch.int8, *tile,
     )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Reads the blocks of ComfyUI's Qwen2.5-VL. Those of the decoder and of the vision tower are one design."""
+"""Reads the blocks of ComfyUI's Qwen2.5-VL and Qwen3-VL. Those of the decoders and vision towers are one design."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,9 +11,10 @@ from .modules import child, is_plain, layer_at, replaced_in, source_of, structur
 from .types import Layer
 from .version import UPDATE
 
-OTHER_ENCODER = Refusal("only Qwen2.5-VL has a fast path, so this encoder keeps its own layers")
+OTHER_ENCODER = Refusal("only Qwen2.5-VL and Qwen3-VL-8B have a fast path, so this encoder keeps its own layers")
 OTHER_PARTS = Refusal("the encoder's block has parts that the fast block does not know", UPDATE)
-MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+SWIGLU = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+LLAMA = "comfy.text_encoders.llama"
 
 
 class Design(NamedTuple):
@@ -22,29 +23,60 @@ class Design(NamedTuple):
     blocks: str
     source: str  # the Python module that defines them
     attention: str
-    linears: Sequence[str]  # those that make Q, K and V, then attention's output, then the MLP's
+    qkv: Sequence[str]
+    out: str
+    mlp: Sequence[str]  # three layers are SwiGLU's, and two have GELU between them
     norms: Sequence[str]
     others: Sequence[str]
     helpers: Sequence[str]  # functions of `source` that our kernels stand in for
+    head_norms: Sequence[str] = ()  # of Q and K
+    attends_in_fp32: bool = False
+
+    @property
+    def linears(self) -> list[str]:
+        return [*self.qkv, self.out, *self.mlp]
 
 
-DECODER = Design(
-    "model.layers",
-    "comfy.text_encoders.llama",
-    "self_attn",
-    (*(f"self_attn.{name}_proj" for name in "qkvo"), *MLP),
-    ("input_layernorm", "post_attention_layernorm"),
-    ("mlp",),
-    ("apply_rope",),
+class Towers(NamedTuple):
+    decoder: Design
+    vision: Design
+    shares_prefix: bool  # whether prompts with the same pictures share the decoder's work up to the last of them
+
+
+_DECODER = Design(
+    blocks="model.layers",
+    source=LLAMA,
+    attention="self_attn",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    out="self_attn.o_proj",
+    mlp=SWIGLU,
+    norms=("input_layernorm", "post_attention_layernorm"),
+    others=("mlp",),
+    helpers=("apply_rope",),
 )
-VISION = Design(
-    "visual.blocks",
-    "comfy.text_encoders.qwen_vl",
-    "attn",
-    ("attn.qkv", "attn.proj", *MLP),
-    ("norm1", "norm2"),
-    ("mlp", "mlp.act_fn"),
-    ("apply_rotary_pos_emb_vision", "rotate_half"),
+_VISION = Design(
+    blocks="visual.blocks",
+    source="comfy.text_encoders.qwen35",
+    attention="attn",
+    qkv=("attn.qkv",),
+    out="attn.proj",
+    mlp=("mlp.linear_fc1", "mlp.linear_fc2"),
+    norms=("norm1", "norm2"),
+    others=("mlp",),
+    helpers=("apply_rope",),
+)
+QWEN3_VL = Towers(_DECODER._replace(head_norms=("self_attn.q_norm", "self_attn.k_norm")), _VISION, shares_prefix=True)
+# Its keys have a bias far larger than they are, which 16 bits would lose them in. Its pictures are a few hundred rows.
+QWEN25_VL = Towers(
+    _DECODER._replace(attends_in_fp32=True),
+    _VISION._replace(
+        source="comfy.text_encoders.qwen_vl",
+        mlp=SWIGLU,
+        others=("mlp", "mlp.act_fn"),
+        helpers=("apply_rotary_pos_emb_vision", "rotate_half"),
+        attends_in_fp32=True,
+    ),
+    shares_prefix=False,
 )
 
 
@@ -61,11 +93,16 @@ class Heads(NamedTuple):
 class Parts(NamedTuple):
     linears: list[Layer]
     norms: list[Layer]
+    head_norms: list[Layer]
     heads: Heads
 
 
-def is_qwen25_vl(network: nn.Module) -> bool:
-    return (type(network).__module__, type(network).__name__) == (DECODER.source, "Qwen25_7BVLI")
+def towers_of(network: nn.Module) -> Towers | None:
+    source = type(network).__module__
+    if (source, type(network).__name__) == (LLAMA, "Qwen25_7BVLI"):
+        return QWEN25_VL
+    is_qwen3_vl = source == "comfy.text_encoders.qwen3vl" and getattr(network, "model_type", None) == "qwen3vl_8b"
+    return QWEN3_VL if is_qwen3_vl else None
 
 
 def read_block(block: nn.Module, design: Design) -> Parts | Refusal:
@@ -73,16 +110,19 @@ def read_block(block: nn.Module, design: Design) -> Parts | Refusal:
     if refusal := structure_refusal(block, block.forward, (), design.source, ()):
         return refusal
     modules: dict[str, Any] = dict(block.named_modules())
-    if modules.keys() != {"", design.attention, *design.linears, *design.norms, *design.others}:
+    if modules.keys() != {"", design.attention, *design.linears, *design.norms, *design.head_norms, *design.others}:
         return OTHER_PARTS
-    attention, mlp, norms = modules[design.attention], modules["mlp"], [modules[name] for name in design.norms]
+    attention, mlp = modules[design.attention], modules["mlp"]
+    norms, head_norms = ([modules[name] for name in names] for names in (design.norms, design.head_norms))
     silu = type(child(mlp, "act_fn")) is nn.SiLU or getattr(mlp, "activation", None) is nn.functional.silu
-    if not (silu and all(type(part).__module__ == design.source for part in (attention, mlp))):
+    if silu != (design.mlp == SWIGLU) or any(type(part).__module__ != design.source for part in (attention, mlp)):
         return OTHER_PARTS
-    if not all(_is_rms_norm(norm, design) for norm in norms):
+    if not all(_is_rms_norm(norm, design) or _is_layer_norm(norm) for norm in norms):
+        return OTHER_PARTS
+    if not all(_is_rms_norm(norm, design) and norm.eps == head_norms[0].eps for norm in head_norms):
         return OTHER_PARTS
     heads = Heads(attention.num_heads, getattr(attention, "num_kv_heads", attention.num_heads), attention.head_dim)
-    parts = Parts([layer_at(block, name) for name in design.linears], norms, heads)
+    parts = Parts([layer_at(block, name) for name in design.linears], norms, head_norms, heads)
     return replaced_in(source_of(block), *design.helpers) or parts
 
 
@@ -91,13 +131,24 @@ def _is_rms_norm(norm: nn.Module, design: Design) -> bool:
     return known and not getattr(norm, "add", False)
 
 
-def copy_norm_weight(norm: Layer, out: Tensor) -> None:
+def _is_layer_norm(norm: nn.Module) -> bool:
+    return isinstance(norm, nn.LayerNorm) and norm.bias is not None and is_plain(norm, ("comfy.ops",))
+
+
+def copy_norm(norm: Layer, weight_out: Tensor, bias_out: Tensor | None = None) -> None:
     """The decoder's norms are no layers of ComfyUI's, and read their weight as it is."""
     if not hasattr(type(norm), "weight_function"):
-        out.copy_(norm.weight)
+        weight_out.copy_(norm.weight)
         return
-    with fetch(norm, out, cast=has_functions(norm)) as weight:
-        out.copy_(weight.data)
+    with fetch(norm, weight_out, cast=has_functions(norm)) as weight:
+        weight_out.copy_(weight.data)
+        if bias_out is not None and weight.bias is not None:
+            bias_out.copy_(weight.bias)
+
+
+def cos_and_sin(rope: Sequence[Tensor] | Tensor) -> tuple[Tensor, Tensor]:
+    """ComfyUI gives a block those tables first among others, or else a rotation matrix for each pair."""
+    return (rope[..., 0, 0], rope[..., 1, 0]) if isinstance(rope, Tensor) else (rope[0], rope[1])
 
 
 def is_patched_at_each_fetch(layer: Layer) -> bool:

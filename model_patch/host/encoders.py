@@ -1,5 +1,7 @@
 """Where we join a CLIP. Its `clone()` keeps only what is on the patcher, so that is where everything goes."""
 
+import dataclasses
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -14,8 +16,8 @@ from torch import Tensor, nn
 from ..settings import KEY
 from . import overrides
 from .cloning import instance_overrides
-from .layers import has_foreign_functions, has_functions, is_quantized, stored_dtype
-from .modules import ANY_PACKAGE, child, is_own_method, is_plain, replaced_in, source_of
+from .layers import INT8_LAYOUT, has_foreign_functions, has_functions, is_quantized, stored_dtype
+from .modules import ANY_PACKAGE, child, is_own_method, is_plain, is_watched, replaced_in
 from .patchers import is_repatched
 from .reloading import loading_once
 from .types import Layer, Patcher
@@ -103,12 +105,24 @@ def has_vision(network: nn.Module) -> bool:
 
 def sees_repeatably(patcher: Patcher, name: str, network: Any, preprocess: object) -> bool:
     """Whether the vision tower's result depends on no more than the picture and the patcher's `patches_uuid`."""
-    if is_repatched(patcher) or any(key.startswith(name) for key in patcher.object_patches):
+    if _may_change(patcher, name):
         return False
-    helpers = getattr(source_of(network), "qwen_vl", None)
+    helpers = sys.modules.get("comfy.text_encoders.qwen_vl")
     if helpers and replaced_in(helpers, "process_qwen2vl_images"):
         return False
     return is_own_method(network, "preprocess_embed", preprocess) and all(map(_is_repeatable, network.visual.modules()))
+
+
+def decoder_loop(patcher: Patcher, name: str, network: nn.Module) -> nn.Module | None:
+    """The module that loops over the decoder's blocks, if it treats each row alike and the same at every call."""
+    loop: Any = child(network, "model")
+    if _may_change(patcher, name) or not is_plain(loop, ("comfy.",)) or any(map(is_watched, loop.layers)):
+        return None
+    return cast(nn.Module, loop) if loop.norm is None or is_plain(loop.norm, ("comfy.",)) else None
+
+
+def _may_change(patcher: Patcher, name: str) -> bool:
+    return is_repatched(patcher) or any(key.startswith(name) for key in patcher.object_patches)
 
 
 def _is_repeatable(module: Any) -> bool:
@@ -127,10 +141,18 @@ def embedding_in_ram(patcher: Patcher, name: str, network: nn.Module) -> Layer |
     if is_repatched(patcher) or f"{name}.model.embed_tokens.weight" in patcher.patches or has_functions(table):
         return None
     weight = table.weight
-    whole = weight.device.type == "cpu" and not is_quantized(weight) and weight.dtype.itemsize == 2
-    return cast(Layer, table) if whole and stored_dtype(table, "weight") == weight.dtype else None
+    known = weight._layout_cls == INT8_LAYOUT if is_quantized(weight) else weight.dtype.itemsize == 2
+    whole = known and weight.device.type == "cpu" and stored_dtype(table, "weight") == weight.dtype
+    return cast(Layer, table) if whole else None
 
 
 def look_up(table: Layer, tokens: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    """ComfyUI would bring the whole table to the card, an eighth of the encoder, for these few rows."""
-    return nn.functional.embedding(tokens.cpu(), table.weight).to(tokens.device).to(dtype=out_dtype)
+    """ComfyUI would bring the whole table to the card, up to an eighth of the encoder, for these few rows."""
+    weight: Any = table.weight
+    if not is_quantized(weight):
+        return nn.functional.embedding(tokens.cpu(), weight).to(tokens.device).to(dtype=out_dtype)
+    rows, scale = tokens.flatten().cpu(), weight._params.scale
+    params = dataclasses.replace(weight._params, scale=(scale[rows] if scale.ndim == 2 else scale).to(tokens.device))
+    in_order = torch.arange(len(rows), device=tokens.device).view_as(tokens)
+    values: Tensor = weight.layout_cls.dequantize_embedding(weight._qdata[rows].to(tokens.device), params, in_order)
+    return values.to(dtype=out_dtype)

@@ -25,6 +25,7 @@ class Operations(Enum):
     MIXED = ("mixed_precision_ops.<locals>.MixedPrecisionOps.Linear",)  # the file gives each layer's format
 
 
+INT8_LAYOUT = "TensorWiseINT8Layout"
 OPERATIONS = {name: operations for operations in Operations for name in operations.value}
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.formats import Weight
-from ...kernels.operation import ceil_div
+from ...kernels.operation import round_up
 from ..host import memory
 
 RING = 2**27  # bytes: about one block of the 20B model in Q4_K
@@ -98,7 +98,7 @@ def _copied(parts: Sequence[Tensor], ring: Tensor, starts: Sequence[int]) -> lis
 
 
 def _room_for(part: Tensor) -> int:
-    return ceil_div(part.nbytes, ALIGNMENT) * ALIGNMENT
+    return round_up(part.nbytes, ALIGNMENT)
 
 
 def _with_parts(weight: Weight, parts: Sequence[Tensor]) -> Weight:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...kernels import backend
 from ...kernels.dispatch import Dispatcher
-from ...kernels.formats import FP8_TYPES, Format, Quantized, Weight, rotate
+from ...kernels.formats import Format, Quantized, Weight, rotate
 from ...kernels.gemm_8bit import gemm_8bit
 from ...kernels.low_rank import DEPTH, project_down
 from ...kernels.operation import eager
@@ -44,7 +44,7 @@ class Matmuls:
             self.ops.run(gemm_8bit, tokens, weight, product.out, product.gelu)
 
     def in_16_bits(self, product: Product, weight: Weight) -> None:
-        """Only the kernel for few rows reads an fp8 weight or a LoRA. Any other product needs `widened` first."""
+        """Only the kernel for few rows reads an 8-bit weight or a LoRA. Any other product needs `widened` first."""
         x, out, gelu = _in_16_bits(product), product.out, product.gelu
         if product.few_rows:
             self.ops.run(text_linear, x, [self.projected(x, weight, out.dtype, True, product.slot)], [out], gelu)
@@ -65,7 +65,7 @@ class Matmuls:
             return weight
         # The call that loads a baked LoRA gets 16 bits. It takes the buffer all the same, as the next may be a capture.
         wide = self.arena.take("weight", weight.data.shape, product.out.dtype)
-        if weight.data.dtype not in FP8_TYPES and weight.lora is None:
+        if weight.data.itemsize > 1 and weight.lora is None:
             return weight
         self.ops.run(upcast, weight, wide)
         return Weight(wide, weight.bias)

@@ -1,6 +1,7 @@
 """What outlives a sampling run, for each network. A network lives on one device; multi-GPU clones have their own."""
 
 from collections.abc import Hashable
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import torch
@@ -23,6 +24,12 @@ LARGE_ARENA = 2**30
 ROOM_FOR_VAE = 8  # times the arena, as both grow with the picture
 
 
+class PrefixCache(Protocol):
+    """What a network has computed for the start of its sequence, and keeps for the next run."""
+
+    def clear(self) -> None: ...
+
+
 class ModelState:
     """Holds no reference to the network, so that both can be freed."""
 
@@ -33,10 +40,12 @@ class ModelState:
         self.modulation = Table(device)
         self.loras = Loras(device)
         self.ferry = Ferry(device)
+        self.prefix_cache: PrefixCache | None = None  # each network has its own kind
         self.verdicts: dict[Hashable, Refusal | None] = {}  # of first-use checks, by what each covered
         self.speedups: dict[Hashable, float | None] = {}  # of a block over stock's; None where timing it failed
         self.broken: dict[str, Refusal] = {}  # features whose kernel did not build
         self.user: int | None = None  # id of the patcher that ran last
+        self.weights_key: Hashable = None  # equal for two runs only if they sample the same MODEL, patches and all
         self.running = False
         self._layouts: dict[Hashable, int] = {}
 
@@ -70,6 +79,8 @@ class ModelState:
         self.arena.clear()
         self.modulation.clear()
         self.loras.clear()
+        if self.prefix_cache is not None:
+            self.prefix_cache.clear()
         self.broken.clear()
         self.verdicts = {key: None for key, refusal in self.verdicts.items() if refusal is None}
 

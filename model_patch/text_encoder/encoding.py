@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...kernels.backend import Refusal, is_out_of_memory
 from ..host import encoders, overrides
-from ..host.encoder_blocks import OTHER_ENCODER, Design, is_qwen25_vl
+from ..host.encoder_blocks import OTHER_ENCODER, Design, towers_of
 from ..host.encoders import Encoded
 from ..host.sampling import is_cancel
 from ..host.types import Patcher
@@ -23,9 +23,11 @@ from ..report.counters import BLOCK, Report
 from ..runtime.context import RunContext
 from ..runtime.state import ModelState, state_for
 from ..settings import Settings
+from .decoder import Decoder
 from .pictures import Pictures
+from .prefix import SharedPrefix
 from .report import KEY, REMEMBERED, SEEN, summarise
-from .tower import Decoder, Tower, TowerRefusedError, Vision
+from .tower import TowerRefusedError, Vision
 
 LOG = logging.getLogger(__name__)
 DTYPE = torch.bfloat16
@@ -87,12 +89,29 @@ class Encoding:
             if encoders.has_vision(network):
                 see = partial(self._see, context, name, network, network.preprocess_embed)
                 self._patches.enter_context(overrides.pictures_read_by(network, see))
-            self._patches.enter_context(self._blocks_replaced(Decoder, context, name, network))
+                self._patches.callback(_pictures.setdefault(network, Pictures()).trim)
+            if context and (towers := towers_of(network)) and self._is_fast(towers.decoder):
+                decoder = Decoder(context, towers.decoder, name, network)
+                self._patches.enter_context(overrides.block_forwards(decoder.forwards))
+                if towers.shares_prefix:
+                    self._share_prefix(context.state, decoder, name, network)
+
+    def _share_prefix(self, state: ModelState, decoder: Decoder, name: str, network: nn.Module) -> None:
+        loop = encoders.decoder_loop(self._patcher, name, network)
+        if loop is None:
+            return
+        if not isinstance(state.prefix_cache, SharedPrefix):
+            state.prefix_cache = SharedPrefix(state.device)
+        prefix = state.prefix_cache
+        self._patches.callback(prefix.suspend)
+        prefix.resume()
+        decode = partial(decoder.decode, prefix, (name, self._patcher.patches_uuid), loop.forward)
+        self._patches.enter_context(overrides.block_forwards([(loop, decode)]))
 
     def _context(self, networks: dict[str, nn.Module]) -> RunContext | None:
         """None if all blocks are left to stock."""
         device = self._patcher.load_device
-        known = any(map(is_qwen25_vl, networks.values()))
+        known = any(map(towers_of, networks.values()))
         policy = Policy.of(Settings(), device, DTYPE) if known else None
         if refusal := OTHER_ENCODER if policy is None else policy.why_no_kernels or version_refusal():
             self._report.count(BLOCK, refusal)
@@ -104,16 +123,10 @@ class Encoding:
         state.graphs.verify()
         return RunContext(self._patcher, Plan(policy, {}), state, self._report, lambda layer: None, several_cards=False)
 
-    def _is_fast(self, tower: type[Tower], context: RunContext | None, network: nn.Module) -> bool:
-        if refusal := self._refused.get(tower.design):
+    def _is_fast(self, design: Design) -> bool:
+        if refusal := self._refused.get(design):
             self._report.count(BLOCK, refusal)
-        return context is not None and is_qwen25_vl(network) and refusal is None
-
-    def _blocks_replaced(
-        self, tower: type[Tower], context: RunContext | None, name: str, network: nn.Module
-    ) -> overrides.Override:
-        fast = self._is_fast(tower, context, network)
-        return overrides.block_forwards(tower(context, name, network).forwards if context and fast else [])
+        return refusal is None
 
     def _see(
         self,
@@ -125,24 +138,26 @@ class Encoding:
         device: torch.device,
     ) -> Any:
         """Stands in for the network's `preprocess_embed`, which gives the tokens of one picture."""
-        pixels, pictures = embed.get("data"), _pictures.setdefault(network, Pictures())
+        pixels, pictures = embed.get("data"), _pictures[network]
         settings = [(key, value) for key, value in embed.items() if key != "data"]
         plain = isinstance(pixels, Tensor) and all(isinstance(value, str | int) for _, value in settings)
-        premises = (self._patcher.patches_uuid, self._is_fast(Vision, context, network), device, *settings)
+        towers = towers_of(network)
+        design = towers.vision if context and towers and self._is_fast(towers.vision) else None
+        key = (self._patcher.patches_uuid, design, device, *settings)
         repeatable = plain and encoders.sees_repeatably(self._patcher, name, network, stock)
-        if repeatable and (result := pictures.recall(premises, embed["data"])) is not None:
+        if repeatable and (result := pictures.recall(key, embed["data"])) is not None:
             self._report.count(REMEMBERED)
             return result
         try:
-            blocks = self._blocks_replaced(Vision, context, name, network)
+            forwards = Vision(context, design, name, network).forwards if context and design else []
         except TowerRefusedError as error:  # nothing has run yet, so only this picture starts again
             self._refused[error.design] = error.refusal
             return self._see(context, name, network, stock, embed, device)
-        with blocks:
+        with overrides.block_forwards(forwards):
             result = stock(embed, device=device)
         self._report.count(SEEN)
         if repeatable:
-            pictures.keep(premises, embed["data"], result)
+            pictures.keep(key, embed["data"], result)
         return result
 
 

@@ -1,5 +1,6 @@
 """The encoder's linear layers: which of them the fast block takes, and their products. Inputs stay in 16 bits."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -16,11 +17,12 @@ from ..linear.formats.fp8 import Fp8
 from ..linear.formats.protocol import Role
 from ..linear.matmul import Matmuls, Product
 from ..runtime.context import RunContext
+from .int8 import WeightOnlyInt8
 
-FEW_ROWS = 512  # beyond this, widening an fp8 weight once costs less than decoding it for each tile of rows
+FEW_ROWS = 512  # beyond this, widening an 8-bit weight once costs less than decoding it for each tile of rows
 OTHER_FORMAT = Refusal(
-    "the encoder's weights are neither bf16 nor fp8, so it keeps its own layers",
-    "Load the encoder from a bf16 or scaled fp8 file.",
+    "the encoder's weights are not bf16, fp8 or int8, so it keeps its own layers",
+    "Load the encoder from a bf16, scaled fp8 or int8 file.",
 )
 
 
@@ -39,14 +41,29 @@ class LinearLayers:
             self._patched.add(layer)
         key = (layer, type(layer), patched, self._policy)
         if key not in self._decisions:
-            found = decide(self._policy, layer, Role.TEXT, patched, dynamic=False)
-            ours = isinstance(found.format, Dense | Fp8) and not found.why_called
-            few_rows = found.few_rows and not (layer.out_features % COLUMNS or layer.in_features % DEPTH)
-            self._decisions[key] = replace(found, input_format=None, few_rows=few_rows) if ours else OTHER_FORMAT
+            self._decisions[key] = self._decide(layer, patched)
         return self._decisions[key]
 
-    def apply(self, linear: Decision, x: Tensor, out: Tensor, bias_out: Tensor | None = None) -> None:
-        """With `bias_out`, the bias is copied there instead of being added."""
+    def _decide(self, layer: Layer, patched: bool) -> Decision | Refusal:
+        if int8 := WeightOnlyInt8.recognise(layer, False):
+            found = Decision(layer, Role.TEXT, int8, few_rows=True, rounds_to_8_bits=patched)
+        else:
+            found = decide(self._policy, layer, Role.TEXT, patched, dynamic=False)
+            if found.why_called or not isinstance(found.format, Dense | Fp8):
+                return OTHER_FORMAT
+        few_rows = found.few_rows and not (layer.out_features % COLUMNS or layer.in_features % DEPTH)
+        return replace(found, input_format=None, few_rows=few_rows)
+
+    def apply(
+        self,
+        linear: Decision,
+        x: Tensor,
+        out: Tensor,
+        spans: Sequence[slice],
+        gelu: bool = False,
+        bias_out: Tensor | None = None,
+    ) -> None:
+        """Each span of rows is a product of its own. With `bias_out`, the bias is copied there and not added."""
         assert linear.format is not None
         if linear.layer in self._patched:
             self._load_as_stock(linear)
@@ -54,9 +71,11 @@ class LinearLayers:
             if bias_out is not None:
                 bias_out.zero_() if weight.bias is None else bias_out.copy_(weight.bias)
                 weight = weight._replace(bias=None)
-            # A bias would be another kernel to compile, for small pictures alone.
-            few_rows = linear.few_rows and x.shape[1] <= FEW_ROWS and weight.bias is None
-            linear.format.multiply(self._matmuls, Product(x, out, False, None, few_rows), linear.layer, weight)
+            for span in spans:
+                # A bias would be another kernel to compile, for small pictures alone.
+                few_rows = linear.few_rows and span.stop - span.start <= FEW_ROWS and weight.bias is None
+                product = Product(x[:, span], out[:, span], gelu, None, few_rows)
+                linear.format.multiply(self._matmuls, product, linear.layer, weight)
 
     def _load_as_stock(self, linear: Decision) -> None:
         """Dynamic VRAM adds a LoRA in the type of the call that loads it, and the input CLIP shares the result."""

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..host.memory import may_lock_pages
+
 MOST_PICTURES = 8
 MOST_BYTES = 256 * 2**20
 
@@ -16,7 +18,7 @@ class _Parked(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    premises: Hashable
+    key: Hashable
     pixels: Tensor
     result: object
     size: int
@@ -25,28 +27,42 @@ class _Entry(NamedTuple):
 class Pictures:
     def __init__(self) -> None:
         self._entries: list[_Entry] = []  # the last used comes first
+        self._used = 0  # by this encoding
 
-    def recall(self, premises: Hashable, pixels: Tensor) -> Any:
-        """A copy of the result, or None. `premises` is all that it depends on besides the pixels."""
+    def recall(self, key: Hashable, pixels: Tensor) -> Any:
+        """A copy of the result, or None. `key` is all that it depends on besides the pixels."""
         pixels = pixels.cpu()
         for age, entry in enumerate(self._entries):
-            if entry.premises == premises and entry.pixels.dtype == pixels.dtype and torch.equal(entry.pixels, pixels):
+            if entry.key == key and entry.pixels.dtype == pixels.dtype and torch.equal(entry.pixels, pixels):
                 self._entries.insert(0, self._entries.pop(age))
-                return _mapped(entry.result, _Parked, lambda parked: parked.values.to(parked.device, copy=True))
+                self._used += age >= self._used
+                return _mapped(entry.result, _Parked, _unpark)
         return None
 
-    def keep(self, premises: Hashable, pixels: Tensor, result: object) -> None:
+    def keep(self, key: Hashable, pixels: Tensor, result: object) -> None:
         sizes = [pixels.nbytes]
 
         def park(tensor: Tensor) -> _Parked:
             sizes.append(tensor.nbytes)
-            return _Parked(tensor.to("cpu", copy=True), tensor.device)
+            values = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda and may_lock_pages())
+            return _Parked(values.copy_(tensor, non_blocking=values.is_pinned()), tensor.device)
 
         parked = _mapped(result, Tensor, park)
-        if sum(sizes) <= MOST_BYTES:
-            self._entries.insert(0, _Entry(premises, pixels.to("cpu", copy=True), parked, sum(sizes)))
-        while len(self._entries) > MOST_PICTURES or sum(entry.size for entry in self._entries) > MOST_BYTES:
+        self._entries.insert(0, _Entry(key, pixels.to("cpu", copy=True), parked, sum(sizes)))
+        self._used += 1
+
+    def trim(self) -> None:
+        """Ends an encoding. Its own pictures stay whatever their size, since the negative prompt has them too."""
+        while len(self._entries) > self._used and (
+            len(self._entries) > MOST_PICTURES or sum(entry.size for entry in self._entries) > MOST_BYTES
+        ):
             self._entries.pop()
+        self._used = 0
+
+
+def _unpark(parked: _Parked) -> Tensor:
+    """The copy into RAM may still be under way, but it is on the same stream as this one."""
+    return parked.values.to(parked.device, copy=True, non_blocking=parked.values.is_pinned())
 
 
 def _mapped(tree: object, leaf: type, function: Callable[[Any], object]) -> object:

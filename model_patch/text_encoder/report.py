@@ -9,7 +9,8 @@ from ..host.modules import UNPATCH
 from ..report.counters import BLOCK, Report
 
 KEY = "qwen_fast_text_encoder"
-SEEN, REMEMBERED = "picture seen", "picture remembered"
+SEEN, REMEMBERED, SHARED = "picture seen", "picture remembered", "token shared"
+SUMMED_UP = {"blocks", "streamed", "remembered", "reason", "fix"}
 NOTHING_TO_SAVE = "precision exact runs stock's layers, and no picture came a second time"
 STREAMS = "some of its weights do not fit on the card, and stream in for each prompt"
 
@@ -21,6 +22,7 @@ class Summary(TypedDict):
     streamed: int  # those of them whose weights were not on the card
     pictures: int
     remembered: int  # those of them that skipped the vision tower
+    shared_tokens: int  # at the prompt's start, that the decoder had just computed for another
     reason: str | None  # why something fell back
     fix: str | None
 
@@ -36,6 +38,7 @@ def summarise(precision: str, report: Report) -> Summary:
         streamed=tally["cuda_graph", STREAMED],
         pictures=tally[SEEN, None] + tally[REMEMBERED, None],
         remembered=tally[REMEMBERED, None],
+        shared_tokens=tally[SHARED, None],
         reason=refusal.reason if refusal else None,
         fix=_fix(feature, refusal) if refusal else None,
     )
@@ -55,7 +58,7 @@ def status_row(conds: Mapping[str, Iterable[Mapping[str, Any]]]) -> dict[str, An
     """
     found = (cond.get(KEY) for group in conds.values() for cond in group)
     # A negative prompt may be made of the positive one. A saved conditioning may come from another version.
-    summaries = {id(one): one for one in found if isinstance(one, dict) and one.keys() >= Summary.__required_keys__}
+    summaries = {id(one): one for one in found if isinstance(one, dict) and one.keys() >= SUMMED_UP}
     if not summaries:
         return None
     calls = sum(one["blocks"] + one["remembered"] for one in summaries.values())

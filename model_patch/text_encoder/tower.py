@@ -1,15 +1,15 @@
-"""The decoder or the vision tower for one encoding: its blocks, and what ComfyUI's loop calls in their place."""
+"""A tower for one encoding: its blocks, and what ComfyUI's loop calls in their place."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...kernels import compiling
 from ...kernels.backend import Refusal
-from ..host.encoder_blocks import DECODER, VISION, Design, is_patched_at_each_fetch, read_block
+from ..host.encoder_blocks import Design, cos_and_sin, is_patched_at_each_fetch, read_block
 from ..host.modules import layer_at
 from ..host.prefetch import unrecorded
 from ..host.sampling import stop_if_cancelled
@@ -20,7 +20,7 @@ from ..runtime.check import Outputs, Trial, first_use, inputs_of
 from ..runtime.context import RunContext
 from ..runtime.guard import must_pass
 from . import block as fast_block
-from .attention import Attention, Masked, within
+from .attention import Attention, within
 from .block import Buffers, Layers
 from .linear_layers import FEW_ROWS, LinearLayers
 
@@ -40,17 +40,14 @@ class Call(NamedTuple):
     """The arguments of a block, in the form that both towers share."""
 
     x: Tensor
-    cos: Tensor
-    sin: Tensor
+    rope: Sequence[Tensor] | Tensor
     pattern: Tensor | None  # what says which rows attend to which
 
 
 class Tower:
-    design: ClassVar[Design]
-
-    def __init__(self, context: RunContext, name: str, network: nn.Module) -> None:
+    def __init__(self, context: RunContext, design: Design, name: str, network: nn.Module) -> None:
         """Raises TowerRefusedError unless we can run every block."""
-        self._context = context
+        self._context, self.design = context, design
         self._linears = LinearLayers(context)
         modules = layer_at(network, self.design.blocks).children()
         prefix = f"{name}.{self.design.blocks}"
@@ -58,7 +55,8 @@ class Tower:
         # These hold for one pass through the tower.
         self._buffers: Buffers
         self._stream: Tensor | None = None
-        self._cos: Tensor | None = None
+        self._rope: object = None
+        self._prefix_rows = 0  # how many of the rows are a prefix that other prompts may share
         self._attentions: dict[int, tuple[Tensor | None, Attention]] = {}
 
     @property
@@ -69,7 +67,12 @@ class Tower:
         """Has the signature of ComfyUI's block, so an argument that we do not know is an error."""
         raise NotImplementedError
 
-    def _attention(self, pattern: Tensor | None) -> Attention:
+    def _attention(self, block: Block[Layers], pattern: Tensor | None) -> Attention:
+        if id(pattern) not in self._attentions:
+            self._attentions[id(pattern)] = pattern, self._attention_under(pattern)
+        return self._attentions[id(pattern)][1]
+
+    def _attention_under(self, pattern: Tensor | None) -> Attention:
         raise NotImplementedError
 
     def _result(self, x: Tensor) -> object:
@@ -85,17 +88,18 @@ class Tower:
             if isinstance(decision, Refusal):
                 raise TowerRefusedError(self.design, decision)
             linears.append(decision)
-        *qkv, out, gate, up, down = linears
-        layers = Layers(qkv, out, gate, up, down, parts.norms, parts.heads)
-        constants = (self.design.blocks, *(norm.eps for norm in parts.norms))
-        return Block.of(self._context, number, module, layers, Stage.of(qkv), Stage.of(linears[-4:]), constants)
+        qkv, later = linears[: len(self.design.qkv)], linears[len(self.design.qkv) :]
+        out, *mlp_in, mlp_out = later
+        layers = Layers(qkv, out, mlp_in, mlp_out, *parts[1:], self.design.attends_in_fp32)
+        constants = (self.design.blocks, *((type(norm), norm.eps) for norm in (*parts.norms, *parts.head_norms)))
+        return Block.of(self._context, number, module, layers, Stage.of(qkv), Stage.of(later), constants)
 
     def _forward(self, block: Block[Layers], *args: Any, **kwargs: Any) -> object:
         stop_if_cancelled()
         try:
             with unrecorded():
                 call = self._read(*args, **kwargs)
-                refusal = self._run(block, call, lambda: type(block.module).forward(block.module, *args, **kwargs))
+                refusal = self._run(block, call, partial(_stock_block, block.module, call.x, args, kwargs))
         except Exception as error:
             if must_pass(error) or isinstance(error, TowerRefusedError):
                 raise
@@ -114,24 +118,23 @@ class Tower:
                 return OTHER_INPUT
             self._begin(block, call.x)
         buffers = self._buffers
-        if call.cos is not self._cos:
-            self._cos, pairs = call.cos, block.layers.heads.width // 2
-            halves = [table.reshape(buffers.length, -1)[:, :pairs] for table in (call.cos, call.sin)]
+        if call.rope is not self._rope:
+            self._rope, pairs = call.rope, block.layers.heads.width // 2
+            halves = [table.reshape(buffers.length, -1)[:, :pairs] for table in cos_and_sin(call.rope)]
             buffers.rope[: buffers.length] = torch.cat(halves, -1)
-        if id(call.pattern) not in self._attentions:
-            self._attentions[id(call.pattern)] = call.pattern, self._attention(call.pattern)
-        attention = self._attentions[id(call.pattern)][1]
+        attention = self._attention(block, call.pattern)
         run = partial(fast_block.forward, self._context, self._linears, block, buffers, attention)
-        kind = (block.layout, isinstance(attention, Masked), call.cos.ndim, buffers.rows <= FEW_ROWS)
+        few_rows = tuple(span.stop - span.start <= FEW_ROWS for span in buffers.spans)
+        kind = (block.layout, type(attention).__name__, cos_and_sin(call.rope)[0].ndim, few_rows)
         if refusal := self._check(kind, block, run, stock):
             return refusal
         run()
         return None
 
     def _begin(self, block: Block[Layers], x: Tensor) -> None:
-        self._buffers = Buffers(self._context, block.layers, x.shape[-2])
+        self._buffers = Buffers(self._context, block.layers, x.shape[-2], self._prefix_rows)
         self._stream = self._buffers.stream[0, : x.shape[-2]].view_as(x).copy_(x)
-        self._cos = None
+        self._rope = None
         self._attentions.clear()
 
     def _check(
@@ -163,40 +166,26 @@ class Tower:
         return first_use(self._context, kind, block.linears, lambda: Trial(lambda: [given], ours, theirs))
 
 
-class Decoder(Tower):
-    design = DECODER
-
-    def _read(
-        self,
-        x: Tensor,
-        attention_mask: Tensor | None,
-        freqs_cis: tuple[Tensor, ...],
-        optimized_attention: object = None,
-        past_key_value: object = None,
-    ) -> Call:
-        if past_key_value is not None:
-            raise TowerRefusedError(self.design, OTHER_INPUT)
-        return Call(x, freqs_cis[0], freqs_cis[1], attention_mask)
-
-    def _attention(self, pattern: Tensor | None) -> Attention:
-        return Masked(pattern)
-
-    def _result(self, x: Tensor) -> object:
-        return x, None
+def _stock_block(module: nn.Module, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """It gets a copy of `x`, which it may write into."""
+    own = x.clone()
+    args, kwargs = (
+        tuple(own if value is x else value for value in args),
+        {name: own if value is x else value for name, value in kwargs.items()},
+    )
+    return type(module).forward(module, *args, **kwargs)
 
 
 class Vision(Tower):
-    design = VISION
-
     def _read(
         self,
         hidden_states: Tensor,
-        position_embeddings: tuple[Tensor, Tensor],
+        position_embeddings: Sequence[Tensor] | Tensor,
         cu_seqlens: Tensor,
         optimized_attention: object = None,
     ) -> Call:
-        return Call(hidden_states, *position_embeddings, cu_seqlens)
+        return Call(hidden_states, position_embeddings, cu_seqlens)
 
-    def _attention(self, pattern: Tensor | None) -> Attention:
+    def _attention_under(self, pattern: Tensor | None) -> Attention:
         assert pattern is not None
-        return within(pattern, self._context.device)
+        return within(pattern, self._buffers.qkv)

@@ -20,7 +20,7 @@ from ...kernels.norm_modulate import norm_modulate
 from ...kernels.qk_norm_rope import HeadNorms, Prefix, Rope, qk_norm_rope
 from ...kernels.quantize import quantize
 from ...kernels.residual_gate import Gated, residual_gate
-from ...kernels.rms_norm import rms_norm
+from ...kernels.residual_norm import Norm, residual_norm
 from ...kernels.swiglu import swiglu
 from ...kernels.text_linear import text_linear
 from ...kernels.unpack import unpack
@@ -106,6 +106,9 @@ def _text(rows: int, formats: list[Format]) -> Iterator[Variant]:
         for name, weight in weights.items():
             launch = partial(text_linear.native, x, [weight] * 3, [x] * 3)
             yield Variant(f"text_linear, {name}{suffix}", launch, (HALF,), bool(lora) and name == "fp8 weight")
+        if lora is None:
+            launch = partial(text_linear.native, x, [_weight(torch.int8, WIDTH)], [x])
+            yield Variant("text_linear, int8 weight", launch, (HALF,))
         launch = partial(text_linear.native, tokens, [_weight(torch.int8, WIDTH, lora)] * 3, [x] * 3)
         yield Variant(f"text_linear, int8{suffix}", launch, ("int8", HALF) if lora else ("int8",), bool(lora))
     for format in (None, *formats):
@@ -134,16 +137,18 @@ def _image(rows: int, formats: list[Format], gpu: Card) -> Iterator[Variant]:
 
 def _encoder(rows: int) -> Iterator[Variant]:
     x, wide = _empty(rows, 24, 128), partial(_empty, dtype=torch.float32)
-    norm = partial(rms_norm.native, wide(rows, WIDTH), x, wide(WIDTH), 1e-6, x)
-    rope = partial(bias_rope.native, x, wide(24, 128), wide(rows, 128), 20, wide(*x.shape))
-    yield Variant("rms_norm", norm, heaviest=True)
-    yield Variant("bias_rope", rope, heaviest=True)
+    norm = partial(residual_norm.native, wide(rows, WIDTH), x, Norm(wide(WIDTH), wide(WIDTH), 1e-6), x)
+    rope = partial(bias_rope.native, x, wide(24, 128), Norm(wide(20, 128), None, 1e-6), wide(rows, 128), 20)
+    yield Variant("residual_norm", norm, heaviest=True)
+    yield Variant("bias_rope, to fp32", partial(rope, wide(*x.shape)), heaviest=True)
+    yield Variant("bias_rope, to 16 bits", partial(rope, x))
     yield Variant("flat_swiglu", partial(flat_swiglu.native, x, x, x), heaviest=True)
 
 
 def _weights() -> Iterator[Variant]:
     out, lora, rotated = _empty(WIDTH, WIDTH), _lora(1), _tokens(WIDTH, HIDDEN, INT8)
     yield Variant("upcast, fp8", partial(upcast.native, _weight(E4M3), out))
+    yield Variant("upcast, int8, row scales", partial(upcast.native, _weight(torch.int8, WIDTH), out))
     yield Variant("upcast, e5m2, row scales", partial(upcast.native, _weight(torch.float8_e5m2, WIDTH), out))
     yield Variant("upcast, 16 bits, LoRA", partial(upcast.native, _weight(out.dtype, lora=lora), out), (HALF,))
     yield Variant("upcast, fp8, LoRA", partial(upcast.native, _weight(E4M3, 1, lora), out), (HALF,), heaviest=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ....kernels.formats import ROTATION_GROUP, Format, Weight
-from ...host.layers import describe
+from ...host.layers import INT8_LAYOUT, describe
 from ...host.types import Layer
 from ..matmul import Matmuls, Product
 from .comfy_layer import ComfyLayer, multiply_in_16_bits
@@ -23,7 +23,7 @@ class Int8(ComfyLayer):
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "Int8 | None":
         stored = describe(layer, dynamic)
-        if stored is None or stored.layout != "TensorWiseINT8Layout" or stored.full_precision:
+        if stored is None or stored.layout != INT8_LAYOUT or stored.full_precision:
             return None
         return cls(FORMATS[stored.rotation]) if stored.rotation in FORMATS else None
 

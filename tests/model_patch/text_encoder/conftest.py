@@ -31,7 +31,7 @@ def fast_path(monkeypatch):
     monkeypatch.setattr(probes, "native_refusal", lambda device, dtype: None)
     monkeypatch.setattr(store, "Recorder", stand_ins.Recorder)
     monkeypatch.setattr(context, "vendor_refusal", lambda device: None)
-    for module, names in ((block, ("rms_norm", "bias_rope", "flat_swiglu")), (matmul, ("text_linear", "upcast"))):
+    for module, names in ((block, ("residual_norm", "bias_rope", "flat_swiglu")), (matmul, ("text_linear", "upcast"))):
         for name in names:
             operation = getattr(module, name)
             monkeypatch.setattr(module, name, replace(operation, refusal=lambda *_: None, native=operation.reference))

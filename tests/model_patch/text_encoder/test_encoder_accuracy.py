@@ -9,10 +9,12 @@ import pytest
 import torch
 import transformers
 from comfy.text_encoders import llama, qwen_vl
-from encoders import NARROW, PROMPT, WIDE, clip, encode, ours, picture, weights
+from encoders import NARROW, NARROW3, PROMPT, WIDE, WIDE3, clip, clip3, encode, network, ours, picture, weights
 from huggingface_hub import hf_hub_download
 from kernel_cases import DEVICE, ON_GPU, error
 
+from qwen_fast.model_patch.host.layers import is_quantized
+from qwen_fast.tools.seeded.qwen3_vl import vision_config
 from qwen_fast.tools.seeded.text_encoder import load_text_encoder, widened
 
 pytestmark = pytest.mark.usefixtures("fast_path")
@@ -69,6 +71,46 @@ def test_seeded_qwen(fp8, pictures):
 
     values, report = encode(ours(stock), PROMPT, pictures)
     assert (report["blocks"], report["reason"]) == (2 + 2 * len(pictures), None)
+    assert_within_bound(encode(stock, PROMPT, pictures)[0], values, *in_both_types(model, **inputs))
+
+
+def authors_qwen3(size, values):
+    rope = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    text = size.config | {"vocab_size": 8, "rms_norm_eps": 1e-6, "rope_theta": 5e6, "rope_scaling": rope}
+    vision = vision_config(size) | {"out_hidden_size": text["hidden_size"]}
+    with DEVICE:
+        model = transformers.Qwen3VLModel(transformers.Qwen3VLConfig(text_config=text, vision_config=vision))
+    model.set_input_embeddings(torch.nn.Embedding.from_pretrained(values["model.embed_tokens.weight"].to(DEVICE)))
+    model.load_state_dict({name.replace("model.", "language_model.", 1): value for name, value in values.items()})
+    model.language_model.norm = torch.nn.Identity()  # ComfyUI takes the last block's own output
+    return model.eval()
+
+
+@pytest.mark.parametrize(
+    ("format", "pictures"), [("int8_convrot", 0), ("int8_convrot", 2), ("fp8_scaled", 1), ("bf16", 1)]
+)
+def test_seeded_qwen3(format, pictures):
+    size, side = (WIDE3, 768) if ON_GPU and pictures == 2 else (NARROW3, 64)
+    stock, pictures = clip3(size, format), [picture(0, side, side), picture(1, 128, 96)][:pictures]
+    patches = [
+        qwen_vl.process_qwen2vl_images(one, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+        for one in pictures
+    ]
+    tokens, counts = [], (len(pixels) // 4 for pixels, _ in patches)
+    for token, _ in stock.tokenize(PROMPT, images=pictures)["qwen3vl_8b"][0]:
+        tokens += [IMAGE_TOKEN] * next(counts) if isinstance(token, dict) else [token]
+    plain = {name: values.float() for name, values in network(stock).named_parameters() if "lm_head" not in name}
+    plain = {name: values.dequantize() if is_quantized(values) else values for name, values in plain.items()}
+    model, inputs = authors_qwen3(size, plain), {"input_ids": torch.tensor([tokens])}
+    if pictures:
+        inputs["pixel_values"], inputs["image_grid_thw"] = map(torch.cat, zip(*patches, strict=True))
+        if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
+            inputs["mm_token_type_ids"] = (inputs["input_ids"] == IMAGE_TOKEN).int()
+
+    fast = ours(stock)
+    encode(fast, "Another prompt leaves the prefix.", pictures)
+    values, report = encode(fast, PROMPT, pictures)
+    assert (report["blocks"], report["reason"], bool(report["shared_tokens"])) == (size.layers, None, bool(pictures))
     assert_within_bound(encode(stock, PROMPT, pictures)[0], values, *in_both_types(model, **inputs))
 
 

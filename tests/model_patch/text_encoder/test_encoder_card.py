@@ -41,7 +41,7 @@ def test_the_first_prompt_compiles_its_kernels_together_and_later_ones_do_not(mo
     monkeypatch.setattr(compiling, "_launcher", lambda kernel, *rest: launcher(kernel, *rest) and built.add(kernel))
     fast = ours(clip(WIDE))
     checked(fast, "A fox.")
-    assert {kernel.fn.__name__ for kernel in built} == {"_rms_norm", "_text_linear", "_bias_rope", "_flat_swiglu"}
+    assert {kernel.fn.__name__ for kernel in built} == {"_residual_norm", "_text_linear", "_bias_rope", "_flat_swiglu"}
     built.clear()
     checked(fast, "A hen.")
     assert not built

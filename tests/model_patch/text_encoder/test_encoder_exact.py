@@ -60,13 +60,21 @@ def test_the_memory_is_bounded_and_hands_out_copies(monkeypatch):
     for one in pixels:
         memory.keep("premises", one, (one, {"more": [one]}))
         memory.recall("premises", pixels[0])[1]["more"][0].add_(1)
+        memory.trim()
     assert [memory.recall("premises", one) is None for one in pixels[:3]] == [False, True, False]
     assert torch.equal(memory.recall("premises", pixels[0])[1]["more"][0], torch.zeros(4))
     assert memory.recall("others", pixels[0]) is None
     monkeypatch.setattr(pictures, "MOST_BYTES", 100)
-    memory.keep("premises", torch.ones(30), ())
-    assert memory.recall("premises", torch.ones(30)) is None
+    memory.trim()  # which spares those that were just used
+    memory.trim()
     assert sum(memory.recall("premises", one) is not None for one in pixels) == 2
+
+
+def test_a_prompts_own_pictures_stay_for_the_next_whatever_their_size(monkeypatch):
+    monkeypatch.setattr(pictures, "MOST_BYTES", 0)
+    exact, three = ours(clip(), "exact"), [picture(seed, 56, 56) for seed in range(3)]
+    assert [encode(exact, text, given)[1]["remembered"] for text, given in (("a", three), ("", three))] == [0, 3]
+    assert [encode(exact, "a", given)[1]["remembered"] for given in (three[:1], three)] == [1, 1]
 
 
 def test_the_table_of_tokens_is_read_in_ram_unless_it_is_patched(monkeypatch):

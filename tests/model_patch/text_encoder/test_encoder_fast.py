@@ -5,13 +5,14 @@ import comfy.sd
 import pytest
 import torch
 from comfy.text_encoders import llama
-from encoders import clip, encode, network, ours, picture, with_lora
+from encoders import NARROW, clip, encode, network, ours, picture, weights, with_lora
 from kernel_cases import error
 
 from qwen_fast.kernels import probes
 from qwen_fast.kernels.backend import Refusal
 from qwen_fast.model_patch.runtime.state import find_state
-from qwen_fast.model_patch.text_encoder import attention, block, encoding
+from qwen_fast.model_patch.text_encoder import attention, block, encoding, tower
+from qwen_fast.tools.seeded.text_encoder import load_text_encoder
 
 pytestmark = pytest.mark.usefixtures("fast_path")
 LIMIT = 0.01  # a weight and an input are each rounded to 2**-9, in each of a few products
@@ -102,6 +103,25 @@ def assert_falls_back(fast, stock, reason, *case):
     return report
 
 
+def test_the_check_does_not_rely_on_stock_leaving_its_input_alone(monkeypatch):
+    """From ComfyUI 0.33 on, the decoder's block writes into it. A second format makes a later block be checked too."""
+    mixed = {name: values for name, values in weights().items() if ".layers.1." not in name}
+    mixed |= {name: values for name, values in weights(NARROW, False).items() if ".layers.1." in name}
+    stock, stock_block = load_text_encoder(mixed, NARROW), tower._stock_block
+
+    def in_place(module, x, args, kwargs):
+        with monkeypatch.context() as patched:
+            patched.setattr(
+                type(module), "forward", lambda *args, **kwargs: (kwargs["x"].copy_(own(*args, **kwargs)[0]), None)
+            )
+            return stock_block(module, x, args, kwargs)
+
+    own = llama.TransformerBlock.forward
+    monkeypatch.setattr(tower, "_stock_block", in_place)
+    assert_close(ours(stock), stock)
+    assert len(find_state(stock.cond_stage_model).verdicts) == 2
+
+
 def test_without_kernels_stock_runs_and_pictures_are_remembered(monkeypatch):
     monkeypatch.setattr(probes, "native_refusal", lambda device, dtype: Refusal("no Triton", "Install it."))
     stock = clip()
@@ -111,7 +131,7 @@ def test_without_kernels_stock_runs_and_pictures_are_remembered(monkeypatch):
 
 def test_other_weights_keep_their_layers():
     stock = clip(fp8=False, dtype=torch.float32)
-    assert_falls_back(ours(stock), stock, "neither bf16 nor fp8", "a", [picture()])
+    assert_falls_back(ours(stock), stock, "not bf16, fp8 or int8", "a", [picture()])
 
 
 def test_another_encoder_keeps_its_layers_and_remembers_pictures():
@@ -133,7 +153,7 @@ def test_other_packs_changes_are_never_run_past(monkeypatch):
 
 
 def test_the_first_use_check_catches_a_wrong_mask_and_spares_the_other_tower(monkeypatch):
-    monkeypatch.setattr(attention.Masked, "__init__", lambda self, mask: setattr(self, "_mask", None))
+    monkeypatch.setattr(attention.Masked, "__init__", lambda self, *_: setattr(self, "_mask", None))
     stock = clip()
     fast = ours(stock)
     assert_falls_back(fast, stock, "first-use check")
@@ -142,7 +162,7 @@ def test_the_first_use_check_catches_a_wrong_mask_and_spares_the_other_tower(mon
     assert 0 < error(values, encode(stock, "a", [picture()])[0]) < LIMIT
 
 
-@pytest.mark.parametrize(("module", "name"), [(encoding, "state_for"), (block, "copy_norm_weight")])
+@pytest.mark.parametrize(("module", "name"), [(encoding, "state_for"), (block, "copy_norm")])
 def test_a_failure_of_ours_is_a_fallback_and_passes(monkeypatch, module, name):
     stock = clip()
     fast = ours(stock)
@@ -157,7 +177,7 @@ def test_out_of_memory_lets_stock_try(monkeypatch):
     def no_room(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(block, "copy_norm_weight", no_room)
+    monkeypatch.setattr(block, "copy_norm", no_room)
     stock = clip()
     assert_falls_back(ours(stock), stock, "out of memory")
 

@@ -31,8 +31,8 @@ def test_rows():
     assert row(positive=fast, negative=refused) == {
         "state": "fallback",
         "calls": 2,
-        "reason": "the encoder's weights are neither bf16 nor fp8, so it keeps its own layers",
-        "fix": "Load the encoder from a bf16 or scaled fp8 file.",
+        "reason": "the encoder's weights are not bf16, fp8 or int8, so it keeps its own layers",
+        "fix": "Load the encoder from a bf16, scaled fp8 or int8 file.",
     }
 
 
