@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from .families import family_of
-from .host import load_order, loras, overrides, pages, patchers, sampling
+from .host import cloning, load_order, loras, overrides, pages, patchers, sampling
 from .host.loras import Taken
 from .host.reloading import loading_once
 from .host.staging import staging_in_order
@@ -38,6 +38,7 @@ class Prepared(NamedTuple):
 def prepare(settings: Settings, guider: Guider, run: ExitStack, report: Report) -> dict[Transformer, Prepared]:
     """All that this changes in ComfyUI's objects is undone when `run` closes."""
     patchers.restore_modules(guider.model_patcher)
+    weights_key = cloning.memo(guider.model_patcher).setdefault("identity", object()), guider.model_patcher.patches_uuid
     taken = take_out(guider.model_patcher, _policy(settings, guider.model_patcher))
     put_back = None
     if taken:
@@ -47,6 +48,8 @@ def prepare(settings: Settings, guider: Guider, run: ExitStack, report: Report) 
     sampled, prepared = guider.model_patcher, {}
     for patcher in patchers.on_each_card(sampled):
         card = _prepare_card(settings, patcher, sampled, taken, run)
+        card.state.weights_key = weights_key
+        run.enter_context(card.family.during_run(patcher, settings.mode))
         prepared[patchers.network(patcher)] = card._replace(put_back_loras=put_back)
         if card.plan.short_of_ram:
             report.note(f"{NO_RAM.reason[0].upper()}{NO_RAM.reason[1:]}.")
@@ -95,7 +98,7 @@ def _prepare_card(
     if patcher is not sampled:
         patchers.restore_modules(patcher)
     plan = plan_for(patcher, sampled, _policy(settings, patcher), family.roles)
-    tune_for(plan, patcher.load_device)
+    tune_for(plan, patcher.load_device, bool(taken))
     if patcher.is_dynamic() and not plan.policy.stock_arithmetic:
         ours = [patcher, *([plan.copies.patcher] if plan.copies else [])]
         run.callback(lambda: pages.keep_before_encoders(ours, state.pages_worth_keeping))

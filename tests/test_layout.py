@@ -97,7 +97,7 @@ def reaches_inside(node):
         private = function in ("getattr", "hasattr") and any(re.match("_[^_]", name) for name in named)
         on_others = function in ("vars", "setattr", "delattr") and getattr(node.args[0], "id", "") != "cls"
         return private or on_others
-    if not isinstance(node, ast.Attribute) or getattr(node.value, "id", "") in ("self", "cls", "other"):
+    if not isinstance(node, ast.Attribute) or ast.unparse(node.value) in ("self", "cls", "other", "super()"):
         return False
     return node.attr == "__dict__" or (bool(re.match("_[^_]", node.attr)) and node.attr not in NOT_COMFYUIS)
 

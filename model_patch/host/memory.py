@@ -37,6 +37,11 @@ def room(device: torch.device) -> int:
     return free + sum(patcher.loaded_size() for patcher in loaded_patchers(device))
 
 
+def obtainable(patcher: Patcher) -> int:
+    """The VRAM that is free, or that dynamic VRAM could free by evicting anything, the model's own weights included."""
+    return int(patcher.get_free_memory(patcher.load_device) - comfy.model_management.extra_reserved_memory())
+
+
 def others_in_workflow(patcher: Patcher) -> int:
     """The bytes of the other models that ComfyUI has lately used on this card: encoders, VAE and ControlNets."""
     others = [other for other in loaded_patchers(patcher.load_device) if not _samples_or_is_ours(other)]
@@ -76,4 +81,5 @@ def page_lock(tensor: Tensor) -> bool:
 
 
 def page_unlock(tensor: Tensor) -> None:
-    comfy.model_management.unpin_memory(tensor)
+    if may_lock_pages() and tensor.is_pinned():
+        comfy.model_management.unpin_memory(tensor)

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -31,6 +31,12 @@ def layer_at(module: nn.Module, name: str) -> Layer:
 def source_of(module: nn.Module) -> ModuleType:
     """The Python module that defines its class, and whose helpers its forward calls."""
     return sys.modules[type(module).__module__]
+
+
+def helper_of(module: nn.Module, name: str) -> Callable[..., Any]:
+    """A function of the Python module that defines its class."""
+    helper: Callable[..., Any] = getattr(source_of(module), name)
+    return helper
 
 
 @functools.cache

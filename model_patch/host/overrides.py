@@ -6,6 +6,9 @@
 | block   | `forward`, on its modulation           | timing it both ways        | `block_forwards`           |
 | network | `_modules`                             | the first-use check of 2.1 | `first_blocks_only`        |
 | network | `reset_prefix_cache`                   | a run of 2.1               | `on_prefix_reset`          |
+| model   | `get_writable_model`                   | a run of 2.1               | `without_writable_model`   |
+| graph   | `_comfy_active`, of allocations        | one pause                  | `recorder_hidden`          |
+| layer   | `forward`                              | one forward of 2.1, exact  | `block_forwards`           |
 | layer   | `weight_function`                      | the first-use check        | `multiplied_in_16_bits`    |
 | layer   | `weight_function`                      | a run                      | `with_weight_functions`    |
 | layer   | `weight_function`                      | one fetch                  | `without_weight_functions` |
@@ -27,7 +30,7 @@
 | model   | `named_buffers`                        | one load                   | `no_layers_to_load`        |
 | encoder | `encode_token_weights`                 | while its CLIP is loaded   | `encoding_replaced`        |
 | encoder | `preprocess_embed`                     | one encoding               | `pictures_read_by`         |
-| encoder | `forward`, on its blocks and embedding | one encoding               | `block_forwards`           |
+| encoder | `forward`, on blocks, loop, embedding  | one encoding               | `block_forwards`           |
 
 The patcher of a Qwen Fast Text Encoder's CLIP is our own clone, and keeps its `load` for good (`encoders.py`).
 """
@@ -90,6 +93,15 @@ def on_prefix_reset(network: Transformer, callback: Callable[[], None]) -> Overr
         reset(*args, **kwargs)
 
     return _overriding("reset_prefix_cache", [(network, reset_both)] if reset else [])
+
+
+def without_writable_model(model: object) -> Override:
+    return _overriding("get_writable_model", [(model, lambda *args, **kwargs: None)])
+
+
+def recorder_hidden(graph: object) -> Override:
+    """ComfyUI pauses and resumes only a record of allocations that is marked as active."""
+    return _overriding("_comfy_active", [(graph, False)] if getattr(graph, "_comfy_active", False) else [])
 
 
 def multiplied_in_16_bits(layers: Iterable[Layer]) -> Override:

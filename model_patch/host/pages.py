@@ -94,6 +94,7 @@ def keep_before_encoders(patchers: Sequence[Patcher], pages: Sequence[Pages]) ->
 
     Dynamic VRAM evicts whatever was loaded longest ago. But an encoder is read once a prompt, so keeping it saves one
     copy to the card, and evicting blocks for it costs two. This lapses when another model is sampled.
+    What the run has held beside them, such as a prefix cache, now ranks below them too.
     """
     device, models, kept = patchers[0].load_device, [ref(p.model) for p in patchers], [ref(one) for one in pages]
 
@@ -107,6 +108,7 @@ def keep_before_encoders(patchers: Sequence[Patcher], pages: Sequence[Pages]) ->
         for one in filter(None, (reference() for reference in kept)):
             one.rank_first()
 
+    after_load()
     for encoder in loaded_patchers(device):
         if getattr(encoder, "is_clip", False) and encoder.is_dynamic():
             encoder.remove_callbacks_with_key(CallbacksMP.ON_LOAD, KEY)

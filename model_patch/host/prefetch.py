@@ -1,14 +1,16 @@
 """ComfyUI's prefetching of streamed weights, and the recorder of allocations that newer versions keep beside it."""
 
 import importlib
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...kernels.backend import Refusal
+from . import overrides
 from .residency import Pinned, Source
 from .types import Options
 from .version import UPDATE_BOTH
@@ -25,10 +27,16 @@ def recorder_refusal() -> Refusal | None:
     return None
 
 
-def unrecorded() -> AbstractContextManager[object]:
-    """The memory compiler hands a recorded block's memory out again, while our buffers and graphs outlive the block."""
-    paused: AbstractContextManager[object] = getattr(_host, "pause_malloc_graph", nullcontext)()
-    return paused
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """The memory compiler hands a recorded block's memory out again, while our buffers and graphs outlive the block.
+
+    Its pause is a flag, which the end of any pause inside would clear: ours, ComfyUI's or comfy-kitchen's. So they
+    find nothing to pause.
+    """
+    graph = getattr(_host, "MALLOC_GRAPHS", {}).get(threading.get_ident())
+    with getattr(_host, "pause_malloc_graph", nullcontext)(), overrides.recorder_hidden(graph):
+        yield
 
 
 @contextmanager

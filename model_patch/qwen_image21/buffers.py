@@ -34,6 +34,13 @@ class Call(NamedTuple):
     options: Options
 
 
+def working_memory(context: RunContext, x: Tensor, prefix_rows: int) -> int:
+    """The bytes that a first forward takes at most, counted in rows of the model's width."""
+    target_rows = x.shape[2] * x.shape[3]
+    rows = 12 * prefix_rows + 8 * target_rows + 10 * max(prefix_rows, target_rows)  # the last is mostly the MLP's
+    return rows * len(x) * context.network.inner_dim * x.itemsize
+
+
 def _attention(context: RunContext, options: Options, *qkv_out: Tensor) -> Attention:
     network = context.network
     return Attention(context, source_of(network).optimized_attention, head_count(network), options, qkv_out)

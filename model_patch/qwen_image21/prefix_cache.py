@@ -1,22 +1,19 @@
-"""Keys and values of Qwen-Image 2.1's text and references, which are the same at every step of a run."""
+"""Keys and values of Qwen-Image 2.1's text and references, which are the same at every step, and for every seed."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...kernels.backend import Refusal
-from ...kernels.formats import rotate
-from ...kernels.quantize import SCALE_FLOOR
-from ..host.memory import free_memory, page_lock, page_unlock
-from ..host.types import Patcher
-from ..report.counters import Report
+from ..host.memory import free_ram
+from .prefix_coding import Coding
+from .prefix_store import SLOTS, PrefixStore
 
 MOST_CONDITIONS = 8
-LEVELS = {"int8": 127, "int4": 7}
-ROTATED = 64  # values at a time before quantising, as in ComfyUI; an outlier would round the others to zero
+SPARE_RAM = 2 * 2**30
 NO_ROOM = Refusal(
     "the prefix fits in neither VRAM nor host memory, and is recomputed at every step",
     "Use fewer or smaller references, or int8 in Qwen Image 2.1 Cache.",
@@ -25,7 +22,7 @@ TOO_MANY = Refusal(f"the run has more than {MOST_CONDITIONS} different condition
 
 
 class Condition(NamedTuple):
-    """All that a prefix depends on. Reference positions are centred on the target, so its size is part of that."""
+    """The inputs that a prefix depends on. Reference positions are centred on the target, so its size is one."""
 
     target: tuple[int, ...]
     slots: tuple[int, ...]
@@ -38,83 +35,80 @@ class Condition(NamedTuple):
 
 
 class Entry:
-    """One condition's prefix, in storage of its own: [blocks, K or V, B, P, H, head width]."""
+    """One condition's prefix. `key` is all else that it depends on, or None if that is unknown, and it is not kept."""
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, levels: int | None) -> None:
-        self._levels = levels
+    def __init__(self, store: PrefixStore, coding: Coding, condition: Condition, key: Hashable) -> None:
+        self.store, self._coding, self.key = store, coding, key
+        self._condition = condition._replace(tensors=[x.clone() for x in condition.tensors])
         self.table: Tensor | None = None  # the target's RoPE table; set once every block is in
-        stored = (*shape[:-1], shape[-1] // 2) if levels == LEVELS["int4"] else shape
-        self.data = torch.empty(stored, dtype=torch.int8 if levels else dtype, device=device)
-        self.scale = torch.empty((*shape[:-1], 1), dtype=torch.float32, device=device) if levels else None
 
     @property
     def rows(self) -> int:
-        return self.data.shape[3]
+        return self._coding.shape[2]
 
-    def put(self, block: int, keys_values: Tensor) -> None:
-        """Takes [2, B, P, D]."""
-        values = keys_values.unflatten(-1, (self.data.shape[4], -1))
-        if self._levels and self.scale is not None:
-            values = rotate(values, ROTATED)
-            scale = (values.abs().amax(-1, keepdim=True) / self._levels).clamp_min(SCALE_FLOOR)
-            self.scale[block], values = scale, (values / scale).round().to(torch.int8)
-            if self._levels == LEVELS["int4"]:
-                values = (values[..., 0::2] << 4) | (values[..., 1::2] & 15)
-        self.data[block] = values
+    def serves(self, condition: Condition) -> bool:
+        return self.table is not None and self._condition.matches(condition)
 
-    def get(self, block: int, like: Tensor) -> Tensor:
-        values = self.data[block].to(like.device, non_blocking=True)
-        if self.scale is not None:
-            if self._levels == LEVELS["int4"]:
-                values = torch.stack([values >> 4, values << 4 >> 4], -1).flatten(-2)
-            values = rotate(values * self.scale[block].to(like.device), ROTATED).to(like.dtype)
-        return values.flatten(-2)
+    def put(self, block: int, keys_values: Tensor) -> Tensor:
+        """Takes [2, B, P, D], and returns what `get` will, so that a quantised cache serves all steps alike."""
+        return self._coding.decode(self.store.write(block, partial(self._coding.encode, keys_values)))
+
+    def get(self, block: int) -> Tensor:
+        return self._coding.decode(self.store.read(block))
 
 
 class PrefixCache:
-    """Lasts for one run."""
+    """Lasts as long as the model is loaded. After a run it keeps that run's entries, while memory allows."""
 
-    def __init__(self, patcher: Patcher, report: Report) -> None:
-        self._patcher, self._device, self._report = patcher, patcher.load_device, report
-        self._entries: list[tuple[Condition, Entry]] = []
-        self._locked: list[Tensor] = []
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._in_use: list[Entry] = []
+        self._kept: list[Entry] = []
 
     def find(self, condition: Condition) -> Entry | None:
-        filled = ((known, entry) for known, entry in self._entries if entry.table is not None)
-        return next((entry for known, entry in filled if known.matches(condition)), None)
+        """Among this run's."""
+        return next((entry for entry in self._in_use if entry.serves(condition)), None)
+
+    def recall(self, condition: Condition, key: Hashable) -> Entry | None:
+        """Among the last run's."""
+        for entry in self._kept if key is not None else ():
+            if entry.key == key and entry.serves(condition) and entry.store.card.resume():
+                self._kept.remove(entry)
+                self._in_use.append(entry)
+                return entry
+        return None
 
     def create(
-        self, condition: Condition, shape: Sequence[int], dtype: torch.dtype, options: Mapping[str, Any]
+        self, condition: Condition, key: Hashable, coding: Coding, blocks: int, vram: int | None
     ) -> Entry | Refusal:
-        """`options` are those of ComfyUI's Qwen Image 2.1 Cache node."""
-        if len(self._entries) >= MOST_CONDITIONS:
+        """`vram` is what the model can spare of all that ComfyUI counts as free. The rest, or all, goes to RAM.
+
+        Conditions come in the same order in each run, so the first kept entry is the one that this replaces.
+        """
+        if len(self._in_use) >= MOST_CONDITIONS:
             return TOO_MANY
-        levels = LEVELS.get(options.get("dtype", "default"))
-        size = math.prod(shape) * {None: dtype.itemsize, 127: 1, 7: 0.5}[levels]
-        device = self._device_for(size, options.get("device", "auto"))
-        if device is None:
+        store = self._kept.pop(0).store if self._kept else PrefixStore(self._device)
+        taken = sum(entry.store.card.evictable for entry in self._in_use) - store.card.unevictable
+        fit = 0 if vram is None else (vram - taken) // max(coding.size, 1)
+        in_ram = 0 if fit >= blocks else min(blocks - fit + SLOTS, blocks)
+        if in_ram and in_ram * coding.size - store.ram_size > max(free_ram() - SPARE_RAM, 0):
+            store.clear()
             return NO_ROOM
-        entry = Entry(shape, dtype, device, levels)
-        if device != self._device:
-            self._report.note("The prefix cache is in host memory, and is copied to the card at every step.")
-            if page_lock(entry.data):
-                self._locked.append(entry.data)
-        self._entries.append((condition._replace(tensors=[x.clone() for x in condition.tensors]), entry))
+        self._in_use.append(entry := Entry(store, coding, condition, key))
+        store.allocate(blocks, coding.size, in_ram)
         return entry
 
-    def _device_for(self, size: float, wanted: str) -> torch.device | None:
-        cpu, card = torch.device("cpu"), self._device
-        if wanted == "gpu":  # the patcher also counts what evicting weights would free
-            return card if self._patcher.get_free_memory(card) > 1.25 * size else None
-        if wanted != "cpu" and free_memory(card) > 3 * size:
-            return card
-        return cpu if free_memory(cpu) > 2 * size else None
+    def finish(self) -> None:
+        """Ends a run. An entry that cannot serve the next one still saves it the mapping and locking of memory."""
+        for entry in self._kept:
+            entry.store.clear()
+        self._kept, self._in_use = self._in_use, []
+        for entry in self._kept:
+            entry.store.suspend()
+            if entry.store.ram_size and free_ram() < SPARE_RAM + entry.store.ram_size:
+                entry.store.clear()
 
-    def free(self) -> None:
-        if self._locked:
-            torch.cuda.synchronize(self._device)  # a copy may still be reading them
-        while self._locked:
-            page_unlock(self._locked.pop())
-        for _, entry in self._entries:  # a failed run's traceback may still hold the entries
-            entry.data, entry.scale, entry.table = torch.empty(0), None, None
-        self._entries.clear()
+    def clear(self) -> None:
+        for entry in (*self._in_use, *self._kept):
+            entry.store.clear()
+        self._in_use, self._kept = [], []

@@ -76,10 +76,6 @@ class Report:
     def count_capture(self) -> None:
         self._captures += 1
 
-    def count_stock_by_design(self, why: Refusal, blocks: int) -> None:
-        """Blocks that the user's own choice leaves to stock. They are no fallback, so `strict` lets them pass."""
-        self._tally[BLOCK, why] += blocks
-
     def add(self, tally: Tally) -> None:
         for (feature, refusal), calls in tally.items():
             self.count(feature, refusal, calls)

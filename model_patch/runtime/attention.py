@@ -13,7 +13,7 @@ from ..host.modules import child, layer_at
 from ..host.types import Options, Transformer
 from .context import RunContext
 
-LONGEST_UNPLANNED = 9000  # beyond this, one forward on our kernel loses more than cuDNN's planning takes
+MOST_UNPLANNED = 9000**2  # queries times keys; beyond this, one forward on our kernel loses more than planning takes
 PREFERENCE = "comfy_attention"  # in newer ComfyUIs, the part of an attention module that may name a back end
 MASKED = Refusal("the prompt has a mask, and attention under one stays in 16 bits")
 
@@ -62,11 +62,12 @@ class Attention:
         self._context.attended.add(self._shape)
 
     def _in_8_bits(self, mask: Tensor | None, file_has_chosen: bool) -> bool:
-        """Whether it ran. The switch is for one MODEL, so it goes before the flags, which are for all."""
+        """Whether it ran. The switch is for one MODEL, so it goes before the flags. The mode alone does not."""
         kernel, report = self._context.int8_attention, self._context.report
         if kernel is None:
             return False
-        if file_has_chosen or ATTENTION_OVERRIDE in self._options:
+        by_flag = self.chosen_by_user and self._context.int8_attention_is_implied
+        if file_has_chosen or by_flag or ATTENTION_OVERRIDE in self._options:
             report.leave_out(["attention_8bit"], "the attention that you chose runs instead")
             return False
         if isinstance(kernel, Refusal) or mask is not None:
@@ -83,7 +84,7 @@ class Attention:
         This holds whether or not a plan is cached, so the result never depends on earlier prompts.
         """
         context, card = self._context, self._context.policy.card
-        if last_block or self._shape[-1] > LONGEST_UNPLANNED or not (card and card.hopper):
+        if last_block or self._q.shape[1] * self._k.shape[1] > MOST_UNPLANNED or not (card and card.hopper):
             self.go_straight_to_cudnn()
         operands = (self._q, self._k, self._v, self._heads, self._out)
         if self._shape in context.attended or not context.ops.attempt(attention, *operands):

@@ -54,6 +54,19 @@ class RunContext:
             report.leave_out(["attention"], "ComfyUI's own back end is kept; others are measured on Hopper cards only")
         wanted = attention_8bit and not report.is_off("attention_8bit")
         self.int8_attention = no_kernels or int8_attention(self.device) if wanted else None
+        self.int8_attention_is_implied = False  # by the mode, and so never a fallback
+
+    def imply_int8_attention(self) -> None:
+        """Mode 8bit takes it, where the card gains by that."""
+        card = self.policy.card
+        if self.int8_attention is None and self.policy.mode == "8bit" and card and card.kind.attention == "int8":
+            self.int8_attention, self.int8_attention_is_implied = int8_attention(self.device), True
+            if isinstance(self.int8_attention, Refusal):
+                self.do_without_int8_attention(self.int8_attention.reason)
+
+    def do_without_int8_attention(self, reason: str) -> None:
+        self.int8_attention = None
+        self.report.leave_out(["attention_8bit"], reason)
 
     @property
     def attends_in_8_bits(self) -> bool:

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from ..host.types import Executor, Transformer
+from ..host.overrides import Override
+from ..host.types import Executor, Patcher, Transformer
 from ..linear.formats.protocol import Role
 from .context import RunContext
 
@@ -30,5 +31,8 @@ class Family(Protocol):
 
     def roles(self, network: Transformer) -> Iterable[tuple[str, Role]]:
         """The linear layers that the runner multiplies by itself, by their names in the network."""
+
+    def during_run(self, patcher: Patcher, mode: str) -> Override:
+        """What has to be in place from before ComfyUI loads the model."""
 
     def runner(self, context: RunContext) -> Runner: ...

@@ -1,4 +1,4 @@
-"""Which layers stay off the card: those that a copy stands in for, and modulation when the workflow needs its room."""
+"""What stays off the card: layers that a copy stands in for, and modulation or a cache when the room is needed."""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from ..linear.plan import Plan
 
 GIB = 2**30
 WORKING_MEMORY = 6 * GIB  # the VAE's at the model's usual sizes, which is more than ours, and LoRAs and tables
+MARGIN = GIB // 4  # for what pages are rounded up by, graphs, and the libraries' workspaces
 USUAL_ENCODER = 9 * GIB  # it may not have run yet, but it will as soon as the prompt changes
 
 
@@ -31,14 +32,28 @@ def place(patcher: Patcher, plan: Plan) -> Placement:
     decisions = plan.decisions.values()
     replaced = [decision for decision in decisions if decision.copy is not None]
     modulation = [decision for decision in decisions if decision.role is Role.MODULATION]
-    weights = patcher.model_size() - _size(replaced) + (plan.copies.patcher.model_size() if plan.copies else 0)
-    fits = _workflow_fits(patcher, weights)
+    fits = _workflow_fits(patcher, _weights(patcher, plan))
     if fits:
         # ComfyUI rounds its patches into a resident fp8 layer, and not into one that streams.
         modulation = [decision for decision in modulation if decision.lora_in_16_bits and plan.policy.mode == "8bit"]
     off_card = tuple(decision.original for decision in (*replaced, *modulation))
     evict(patcher, off_card)
     return Placement(off_card, _size(modulation), None if fits else _in_order(decisions))
+
+
+def room_for_cache(patcher: Patcher, plan: Plan, working: int, before_weights: bool) -> int:
+    """The VRAM left for what is read at every step, beside the `working` memory of a forward.
+
+    A byte off the card costs the same whatever it holds, but only resident blocks replay graphs, so they come first.
+    The encoder and the VAE are idle meanwhile, and make way.
+    """
+    weights = _weights(patcher, plan) if patcher.is_dynamic() and not before_weights else 0
+    return memory.obtainable(patcher) - weights - working - MARGIN
+
+
+def _weights(patcher: Patcher, plan: Plan) -> int:
+    replaced = _size(decision for decision in plan.decisions.values() if decision.copy is not None)
+    return patcher.model_size() - replaced + (plan.copies.patcher.model_size() if plan.copies else 0)
 
 
 def _place_packed(patcher: Patcher, plan: Plan) -> Placement:

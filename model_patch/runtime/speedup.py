@@ -78,7 +78,7 @@ class Stopwatch:
             self._context.report.record_speedup(ratio, self._advice())
 
     def _advice(self) -> str:
-        if self._context.attends_in_8_bits:
+        if self._context.attends_in_8_bits and not self._context.int8_attention_is_implied:
             return "Try attention_8bit off in Qwen Speed Mode."
         if self._context.policy.mode == "8bit":
             return "Try mode fast in Qwen Speed Mode."

@@ -15,8 +15,8 @@ EDIT = PROMPTS["two references"]
 BLOCKS = 3
 
 
-def model(**options):
-    return seeded_model21(BLOCKS, **{"dtype": torch.bfloat16 if ON_GPU else torch.float32} | options)
+def model(blocks=BLOCKS, **options):
+    return seeded_model21(blocks, **{"dtype": torch.bfloat16 if ON_GPU else torch.float32} | options)
 
 
 def sample(patcher, prompt=EDIT, text_seed=0, seed=1, batch=1, tokens=7):
