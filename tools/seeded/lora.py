@@ -8,7 +8,7 @@ import torch
 
 from ..recipe import ATTENTION, FULL_BLOCKS, FULL_HEADS, MLP, MODULATION, Layer, Recipe
 from .weights import normal
-from .writer import write_safetensors
+from .writer import drawing_device, write_tensors
 
 STYLES = ("kohya", "peft", "lokr")
 LOKR_FACTOR = 8
@@ -47,8 +47,7 @@ def seeded_lora(
 
 def write_lora_file(path: Path, blocks: int = FULL_BLOCKS, heads: int = FULL_HEADS, **options: Any) -> Path:
     """Write `seeded_lora` to a file; by default it fits a full-size model."""
-    lora = seeded_lora(blocks, heads, device="cuda" if torch.cuda.is_available() else "cpu", **options)
-    return write_safetensors(path, lora.items(), sum(tensor.nbytes for tensor in lora.values()), len(lora))
+    return write_tensors(path, seeded_lora(blocks, heads, device=drawing_device(), **options))
 
 
 def _prefix(style: str, layer: Layer) -> str:

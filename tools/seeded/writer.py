@@ -9,7 +9,7 @@ import os
 import shutil
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +31,15 @@ HEADER_BYTES_PER_TENSOR = 256
 CHUNK_BYTES = 16 * 2**20
 THREADS = min(16, os.cpu_count() or 1)
 Named = tuple[str, torch.Tensor]
+
+
+def drawing_device() -> str:
+    """Where weights for a file are made, whatever device ComfyUI was started with."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> Path:
+    return write_safetensors(path, tensors.items(), sum(tensor.nbytes for tensor in tensors.values()), len(tensors))
 
 
 def write_safetensors(path: Path, tensors: Iterable[Named], most_bytes: int, most_tensors: int) -> Path:
