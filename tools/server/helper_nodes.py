@@ -16,6 +16,7 @@ from comfy_api.latest import ComfyExtension, io
 
 from ..seeded import seeded_conditioning
 from . import faults
+from .helper_routes import add_routes
 from .profiling import KernelProfiler, PythonProfiler
 
 BALLAST_WIDTH = 4096
@@ -270,4 +271,7 @@ class Helpers(ComfyExtension):  # type: ignore[misc]
 
 
 async def comfy_entrypoint() -> Helpers:
+    from server import PromptServer
+
+    add_routes(PromptServer.instance)
     return Helpers()

@@ -16,6 +16,7 @@ from .client import Client, ServerError
 
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT = 300
+KERNEL_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 # A second custom node whose modules are those of tools/, so that the pack itself never imports the helpers.
 HELPER_PACKAGE = f"__path__ = [{str(ROOT / 'tools')!r}]\nfrom .server.helper_nodes import comfy_entrypoint\n"
 GGUF_PACKAGE = f"__path__ = [{str(ROOT)!r}]\nfrom .tools.seeded.gguf_loader import NODE_CLASS_MAPPINGS\n"
@@ -25,6 +26,7 @@ class Server:
     """A context manager. Entering returns at once, so files can be written meanwhile; `client` waits for the server.
 
     `pack` is linked into `custom_nodes` as `pack_name`. `log` keeps the server's output beyond its life.
+    A `cold` server has kernel caches of its own, which start empty.
     """
 
     url: str
@@ -38,11 +40,14 @@ class Server:
         log: Path | None = None,
         pack: Path = ROOT,
         pack_name: str = "ComfyUI-Qwen-Fast",
+        cold: bool = False,
     ) -> None:
         self._host = comfyui_path()
         self._flags = [*device_flags(), *flags]
         self._environment = {**LAUNCH_ENVIRONMENT, "PYTHONUNBUFFERED": "1", **(environment or {})}
         self.base = Path(tempfile.mkdtemp(prefix="qwen-fast-server-"))
+        if cold:
+            self._environment |= {name: str(self.base / name.lower()) for name in KERNEL_CACHES}
         self.log = log or self.base / "server.log"
         self.output = self.base / "output"
         self._lay_out(pack, pack_name)
@@ -62,13 +67,13 @@ class Server:
             self._client = Client(self.url, self.check)
         return self._client
 
-    def add_model(self, folder: str, file: Path) -> str:
+    def add_model(self, folder: str, file: Path, name: str | None = None) -> str:
         """Link a file into `models/<folder>`, and return the name that loader nodes list it under."""
-        link = self.base / "models" / folder / file.name
+        link = self.base / "models" / folder / (name or file.name)
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
         link.symlink_to(file.absolute())
-        return file.name
+        return name or file.name
 
     def stop(self) -> None:
         """The server holds nothing worth an orderly shutdown."""
