@@ -29,7 +29,7 @@ tools.host tools.recipe21
 tools.arguments tools.seeded
 tools.server
 tools.bench
-tools.bench21 tools.bench_example tools.binaries tools.demo tools.doctor tools.install tools.soak
+tools.bench_example tools.binaries tools.demo tools.doctor tools.install tools.soak
 tools.cli
 """
 LEVEL = {part: level for level, line in enumerate(LEVELS.splitlines()) for part in line.split()}

@@ -10,6 +10,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def count(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
 def picture_side(text: str) -> int:
     if positive(text) % 16:
         raise ArgumentTypeError(f"{text} is not a multiple of 16")
@@ -18,6 +22,11 @@ def picture_side(text: str) -> int:
 
 def several_positive(text: str) -> list[int]:
     return [positive(part) for part in _split(text)]
+
+
+def vram_sizes(text: str) -> list[int | None]:
+    """None stands for the whole card."""
+    return [None if part == "all" else positive(part) for part in _split(text)]
 
 
 def several_of(choices: Collection[str]) -> Callable[[str], list[str]]:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from . import demo, doctor, install
 from .bench import command as bench
-from .bench21 import command as bench21
 from .bench_example import command as bench_example
 from .binaries import command as binaries
 from .host import ToolError
@@ -17,7 +16,6 @@ COMMANDS = {
     "demo": demo,
     "bench": bench,
     "soak": soak,
-    "bench-2.1": bench21,
     "bench-example": bench_example,
     "binaries": binaries,
     "doctor": doctor,

@@ -1,23 +1,51 @@
-"""Time whole prompts in a real ComfyUI server: stock beside each mode, each switch and the floor."""
+"""Time a workflow, or the sampler alone, in a real ComfyUI server: stock beside each mode."""
 
 import argparse
 import itertools
 import shlex
 from pathlib import Path
 
-from ..arguments import picture_side, positive, several_of, several_positive
+from ..arguments import count, picture_side, positive, several_of, vram_sizes
 from ..host import ToolError
 from ..recipe import FORMATS, FULL_BLOCKS, GGUF_FORMATS
 from ..server.client import DEFAULT_TIMEOUT
 from .kernels import measure_kernels
 from .plan import COLUMNS, FLOOR, JOBS, Row
 from .runner import Bench
+from .workflows.contenders import CONTENDERS
 
 DEFAULT_COLUMNS = "floor,stock,exact,fast,8bit,fast-ksampler,no-text-qkv,no-kernels,no-graphs"
+WITH_WORKFLOWS = ("contenders", "models", "keep", "cold", "output")
+WITHOUT_WORKFLOWS = ("jobs", "columns", "formats", "file", "lora", "kernels", "json", "log")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("workflows", type=Path, nargs="*", metavar="WORKFLOW.json", help="in API format; with none, the sampler alone")
+    add(
+        "--vram",
+        type=vram_sizes,
+        default=[],
+        metavar="GIB,...",
+        help="for a workflow, leave this much free, such as all,11; else also with VRAM capped to these sizes",
+    )
+    add("--profile", type=several_of(COLUMNS), default=[], metavar="NAME,...", help="contenders or columns to profile")
+    add("--blocks", type=positive, help="of seeded models and the floor; default: all")
+    add("--size", type=picture_side, metavar="PIXELS", help="a picture size for every job, in place of its own")
+    add("--repeats", type=count, default=3, help="timed prompts after the first; default: %(default)s")
+    add("--scratch", type=Path, metavar="DIR", help="where seeded files go; default: shared memory if they fit")
+    add("--flags", type=shlex.split, default=[], help="for ComfyUI, such as --flags='--disable-cuda-malloc'")
+    add("--timeout", type=positive, default=DEFAULT_TIMEOUT, metavar="SECONDS", help="for one prompt")
+
+    add = parser.add_argument_group("with a workflow").add_argument
+    add("--contenders", type=several_of(CONTENDERS), metavar="NAME,...", help=f"default: {','.join(CONTENDERS)}")
+    add("--models", type=Path, metavar="DIR", help="a models folder; default: ComfyUI's, or else seeded files")
+    add("--keep", type=Path, metavar="DIR", help="use seeded files, and keep them and the tuning here for next time")
+    add("--cold", action="store_true", help="start each server with no compiled kernel and no tuning")
+    add("--output", type=Path, metavar="DIR", help="for the report, the profiles and the servers' logs")
+
+    sampler = parser.add_argument_group("the sampler alone")
+    add = sampler.add_argument
     add("--jobs", type=several_of(JOBS), default=",".join(JOBS), help="default: %(default)s")
     add(
         "--columns",
@@ -25,25 +53,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_COLUMNS,
         help="default: %(default)s; also off, and two that load the file again: fast-loader, compile",
     )
-    weights = parser.add_mutually_exclusive_group().add_argument
+    weights = sampler.add_mutually_exclusive_group().add_argument
     formats = [*FORMATS, *GGUF_FORMATS]
     weights("--formats", type=several_of(formats), default="bf16", help=f"seeded files, of: {', '.join(formats)}")
     weights("--file", type=Path, help="your own diffusion model, in place of seeded files")
     add("--lora", action="store_true", help="also with a rank-64 LoRA on every block")
-    add("--vram", type=several_positive, default=[], metavar="GIB,...", help="also with VRAM capped to these sizes")
-    add("--profile", type=several_of(COLUMNS), default=[], metavar="COLUMN,...", help="profile these columns")
     add("--kernels", action="store_true", help="also time each kernel; with --columns '', only those")
-    add("--blocks", type=positive, default=FULL_BLOCKS, help="of seeded files and the floor; default: %(default)s")
-    add("--size", type=picture_side, metavar="PIXELS", help="a picture size for every job, in place of its own")
-    add("--repeats", type=positive, default=3, help="timed prompts in a row; default: %(default)s")
     add("--json", type=Path, metavar="FILE", help="write the results here, after every row")
     add("--log", type=Path, metavar="FILE", help="keep the server's log here")
-    add("--scratch", type=Path, metavar="DIR", help="where seeded files go; default: shared memory if they fit")
-    add("--flags", type=shlex.split, default=[], help="for ComfyUI, such as --flags='--disable-cuda-malloc'")
-    add("--timeout", type=positive, default=DEFAULT_TIMEOUT, metavar="SECONDS", help="for one prompt")
 
 
 def run(options: argparse.Namespace) -> int:
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    defaults = parser.parse_args([])
+    for name in WITHOUT_WORKFLOWS if options.workflows else WITH_WORKFLOWS:
+        if getattr(options, name) != getattr(defaults, name):
+            raise ToolError(f"--{name} {'does not go with' if options.workflows else 'needs'} a workflow.")
+    if not options.workflows:
+        return _time_the_sampler(options)
+    from .workflows import command  # which needs NumPy and Pillow
+
+    return command.run(options)
+
+
+def _time_the_sampler(options: argparse.Namespace) -> int:
+    if not options.repeats:
+        raise ToolError("--repeats 0 needs a workflow.")
+    options.blocks = options.blocks or FULL_BLOCKS
     if options.file is not None and not options.file.is_file():
         raise ToolError(f"There is no file {options.file}.")
     settings = ("blocks", "repeats", "size", "json", "log", "scratch", "flags", "timeout")
@@ -63,7 +100,8 @@ def _measure_all(bench: Bench, options: argparse.Namespace) -> None:
             bench.measure(Row(job, FLOOR))
     columns = sorted((name for name in options.columns if name != FLOOR), key=lambda name: name != "stock")
     files = [options.file] if options.file else options.formats
-    for file, cap, lora in itertools.product(files, [None, *options.vram], [False, True][: 1 + options.lora]):
+    caps = dict.fromkeys([None, *options.vram])
+    for file, cap, lora in itertools.product(files, caps, [False, True][: 1 + options.lora]):
         for column, job in itertools.product(sorted(columns, key=_copy_of_weights), options.jobs):
             bench.measure(Row(job, column, file, lora, cap))
         for column, job in itertools.product(options.profile, options.jobs):

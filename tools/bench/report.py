@@ -35,7 +35,7 @@ class Report:
     def add_profile(self, profile: Record) -> None:
         self.profiles.append(profile)
         self._save()
-        print("\n".join([f"Profile of {_title(profile)}", *_profile_lines(profile)]), flush=True)
+        print("\n".join([f"Profile of {_title(profile)}", *profile_lines(profile)]), flush=True)
 
     def add_kernels(self, kernels: list[Record]) -> None:
         self.kernels += kernels
@@ -117,15 +117,15 @@ def _remarks(row: Record) -> list[str]:
     return [*remarks, *row.get("warnings", []), *([row["failed"]] if "failed" in row else [])]
 
 
-def _profile_lines(profile: Record) -> list[str]:
+def profile_lines(profile: Record, lines: int | None = PROFILE_LINES) -> list[str]:
     def ranked(entries: list[Record]) -> list[str]:
-        return [f"  {e['ms']:9.2f} ms {e['calls']:7} {e['name'][:110]}" for e in entries[:PROFILE_LINES]]
+        return [f"  {e['ms']:9.2f} ms {e['calls']:7} {e['name'][:110]}" for e in entries[:lines]]
 
-    lines = []
+    text = []
     if kernels := profile.get("kernels"):
-        lines.append("  busy {busy_ms:.1f} ms of {wall_ms:.1f} ms, in {launches} launches".format(**kernels))
-        lines += ranked(kernels["top"])
+        text.append("  busy {busy_ms:.1f} ms of {wall_ms:.1f} ms, in {launches} launches".format(**kernels))
+        text += ranked(kernels["top"])
     if python := profile.get("python"):
-        lines += [f"  Python, cumulative, of {python['wall_ms']:.1f} ms", *ranked(python["cumulative"])]
-        lines += ["  Python, own time", *ranked(python["own"])]
-    return lines + _remarks(profile)
+        text += [f"  Python, cumulative, of {python['wall_ms']:.1f} ms", *ranked(python["cumulative"])]
+        text += ["  Python, own time", *ranked(python["own"])]
+    return text + _remarks(profile)

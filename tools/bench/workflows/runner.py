@@ -1,0 +1,125 @@
+"""Sends each job's prompts to a server of each contender's own.
+
+In a shared one, a later contender would find the earlier ones' cuDNN plans, cached nodes and loaded weights.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...host import GIB, ToolError
+from ...server import Server
+from ...server.client import PromptError, Result
+from ...server.examples import Json
+from . import files, pictures, prompts
+from .contenders import STOCK, for_contender
+from .report import Report
+from .servers import Servers
+
+if TYPE_CHECKING:
+    from ..card import Card
+
+PROFILERS = ("python", "kernels")  # Python's goes first, while CUDA's does not yet slow the launches
+
+
+@dataclass(frozen=True)
+class Job:
+    """A workflow with `vram` GiB free, or on the whole card. `timed` and `profiled` are its prompts' numbers."""
+
+    name: str
+    workflow: Json
+    vram: int | None
+    timed: range
+    profiled: range
+
+
+class Runner:
+    """`links` gives the seeded file for each name, and `timeout` is for one prompt."""
+
+    def __init__(self, servers: Servers, report: Report, links: Mapping[files.Wanted, Path], timeout: float) -> None:
+        self._servers, self._report, self._links, self._timeout = servers, report, links, timeout
+        self._stock_pixels: dict[int, pictures.Pixels | None] = {}
+
+    def run(self, contender: str, jobs: Sequence[Job], profile: bool) -> None:
+        waiting = list(jobs)
+        while waiting:
+            with self._servers.new() as server, ExitStack() as ballast:
+                self._report.meet(server)
+                card = self._card(ballast) if any(job.vram for job in waiting) else None
+                last, usable = None, True
+                while waiting and usable:
+                    job = waiting.pop(0)
+                    usable = self._attempt(server, card, job, last, contender, profile)
+                    last = job
+
+    def _attempt(
+        self, server: Server, card: "Card | None", job: Job, last: Job | None, contender: str, profile: bool
+    ) -> bool:
+        """Whether the server can take another job. CUDA's profiler stays attached, and its errors last too."""
+        record = self._report.begin(job.name, job.vram, contender, new_server=last is None)
+        try:
+            self._prepare(server, card, job, last)
+            record["free_gib"] = round(server.client.get("/system_stats")["devices"][0]["vram_free"] / GIB, 2)
+            self._time(server, job, contender, record)
+            if profile:
+                self._profile(server, job, contender, record)
+        except Exception as error:
+            record["failed"] = str(error) if isinstance(error, ToolError) else repr(error)
+            print(f"{self._report.title(record)} failed: {record['failed']}", flush=True)
+            return not profile and isinstance(error, PromptError) and "CUDA" not in str(error)
+        finally:
+            self._report.save(server)
+        return not profile
+
+    def _card(self, ballast: ExitStack) -> "Card":
+        from ..card import Card
+
+        card = Card()
+        ballast.callback(card.cap, None)
+        return card
+
+    def _prepare(self, server: Server, card: "Card | None", job: Job, last: Job | None) -> None:
+        """A model's address range is fixed when it is loaded, and another job's models would take up memory."""
+        wanted = files.wanted(job.workflow)
+        if last is not None and (last.vram, set(files.wanted(last.workflow))) != (job.vram, set(wanted)):
+            server.client.free()
+        for file in filter(self._links.__contains__, wanted):
+            server.add_model(file.folder, self._links[file], file.name)
+        if card is not None and job.vram != (last.vram if last else None):
+            gib = job.vram and job.vram + 0.5  # with the server's own context
+            card.cap(gib)
+            server.client.post("/helpers/address_range", {"bytes": gib and int(gib * GIB)})
+        server.client.post("/helpers/stopwatch", {})
+
+    def _time(self, server: Server, job: Job, contender: str, record: Json) -> None:
+        for number in job.timed:
+            flow = prompts.numbered(for_contender(job.workflow, contender), number)
+            result = server.client.run(flow, self._timeout)
+            record["classes"] = {key: node["class_type"] for key, node in flow.items()}
+            nodes: dict[str, float] = {}
+            for node, start, end in _spans(result):
+                nodes[node] = nodes.get(node, 0) + end["clock"] - start["clock"]
+            pixels = pictures.read_pixels(pictures.saved_files(server.base, result.outputs))
+            compared = pictures.compare(pixels, self._stock_pixels.get(number))
+            if contender == STOCK:
+                self._stock_pixels[number] = pixels
+            statuses = [result.status(key) for key, output in result.outputs.items() if "qwen_fast" in output]
+            record["prompts"].append({"seconds": result.seconds, "nodes": nodes, **compared, "statuses": statuses})
+            print(f"{self._report.title(record)}, prompt {len(record['prompts'])}: {result.seconds:.2f} s", flush=True)
+
+    def _profile(self, server: Server, job: Job, contender: str, record: Json) -> None:
+        self._report.save(server)
+        for profiler, number in zip(PROFILERS, job.profiled, strict=True):
+            server.client.post("/helpers/stopwatch", {"profiler": profiler})
+            result = server.client.run(prompts.numbered(for_contender(job.workflow, contender), number), self._timeout)
+            for node, _, end in _spans(result):
+                record["profile"].setdefault(node, {})[profiler] = end["profile"]
+
+
+def _spans(result: Result) -> Iterator[tuple[str, Json, Json]]:
+    """Each node with the stopwatch's messages at its start and end. A node with lazy inputs starts more than once."""
+    stamped = (event["data"] for event in result.events if "clock" in event["data"])
+    return ((start["display_node"], start, end) for start, end in itertools.pairwise(stamped) if start.get("node"))

@@ -1,0 +1,55 @@
+"""New servers for the contenders, started ahead where the card has room for idle ones."""
+
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ...host import has_nvidia_gpu
+from ...server import Server
+
+MOST_AHEAD = 8
+ROOMY_MIB = 40 * 1024  # each idle server holds about 500
+
+
+class Servers(ExitStack):
+    """`count` will be asked for. They share the folder `tuning`; without one, each starts with nothing compiled."""
+
+    def __init__(self, count: int, flags: Sequence[str], tuning: Path | None) -> None:
+        super().__init__()
+        self._flags, self._tuning = flags, tuning
+        self._ahead = min(count, MOST_AHEAD) if _card_is_roomy() else 1
+        self._idle: list[Server] = []
+
+    def start(self) -> None:
+        """Returns at once."""
+        self._idle = [self._launch() for _ in range(self._ahead)]
+
+    @contextmanager
+    def new(self) -> Iterator[Server]:
+        """One that has run nothing. It is stopped at the end of the block."""
+        server = self._idle.pop() if self._idle else self._launch()
+        try:
+            for each in (server, *self._idle):
+                each.client.get("/queue")  # waits for it, as a server that is starting would disturb the timing
+            yield server
+        finally:
+            server.stop()
+            shutil.rmtree(server.base, ignore_errors=True)
+
+    def _launch(self) -> Server:
+        server = Server(self._flags, cold=self._tuning is None)
+        if self._tuning is not None:
+            self._tuning.mkdir(parents=True, exist_ok=True)
+            (server.base / "user" / "qwen_fast").symlink_to(self._tuning, target_is_directory=True)
+        return self.enter_context(server)
+
+
+def _card_is_roomy() -> bool:
+    """Without PyTorch, which takes seconds to import."""
+    if not has_nvidia_gpu() or not shutil.which("nvidia-smi"):
+        return False
+    query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
+    free = subprocess.run(query, capture_output=True, text=True, check=False).stdout.split()
+    return bool(free) and all(mib.isdecimal() and int(mib) >= ROOMY_MIB for mib in free)
