@@ -1,14 +1,19 @@
 """Qwen-Image 2.1 in diffusers with a seeded model's weights: an fp32 reference that shares no code with ComfyUI's."""
 
 import comfy.lora
+import pytest
 import torch
-from diffusers.models.transformers import transformer_qwenimage21 as source
 from stand_in21 import interleave
 
 from qwen_fast.tools.recipe21 import GATE_UP, HALVES
 from qwen_fast.tools.seeded.qwen_image21.weights import source_weights
 
 TOKENS_PER_SLOT = 4  # diffusers marks every four tokens of an image with one row of the text
+
+
+def _source():
+    """Skips the test where diffusers is missing."""
+    return pytest.importorskip("diffusers.models.transformers.transformer_qwenimage21")
 
 
 def diffusers_twin(patcher):
@@ -18,7 +23,7 @@ def diffusers_twin(patcher):
         weight = comfy.lora.calculate_weight(patcher.patches.get(f"diffusion_model.{name}", []), weight.float(), name)
         names = [name.replace(GATE_UP, half) for half in HALVES] if GATE_UP in name else [name]
         weights |= dict(zip(names, weight.chunk(len(names)), strict=True))
-    twin = source.QwenImage21Transformer2DModel(
+    twin = _source().QwenImage21Transformer2DModel(
         num_layers=recipe.blocks, num_attention_heads=recipe.heads, context_in_dim=recipe.context_dim
     )
     twin.load_state_dict(weights)
@@ -39,7 +44,7 @@ def run_diffusers(twin, x, timesteps, context, ref_latents=None, image_slots=Non
         encoder_hidden_states=torch.cat(text[:-1], 1).float(),  # diffusers adds the target's rows itself
         img_mask=torch.tensor([is_slot] * len(x), device=x.device),
         img_shapes=[[(1, *image.shape[2:]) for image in images]] * len(x),
-        kv_cache=source.QwenImage21KVCache(len(twin.transformer_blocks)),
+        kv_cache=_source().QwenImage21KVCache(len(twin.transformer_blocks)),
         kv_cache_mode="extract",
     )
     return out.sample[:, -x[0, 0].numel() :].mT.unflatten(2, x.shape[2:])

@@ -52,9 +52,9 @@ def forward(patcher, prompt=EDIT, **options):
     return patcher.model.diffusion_model(*arguments(patcher, prompt), options)
 
 
-def sample(patcher, steps=2, cfg=3.0):
+def sample(patcher, steps=2, cfg=3.0, batch=1):
     positive, negative = seeded_conditioning21(7, **EDIT), seeded_conditioning21(4, 1)
-    latent = seeded_latent21(64, 32)
+    latent = seeded_latent21(64, 32, batch=batch)
     return nodes.common_ksampler(patcher, 1, steps, cfg, "euler", "simple", positive, negative, latent)[0]["samples"]
 
 
@@ -119,7 +119,7 @@ def test_the_stand_in_has_the_bits_of_comfyui_s_own(format, fused_mlp, cache):
             return torch.zeros_like(args[0])
 
         patcher.add_wrapper(WrappersMP.DIFFUSION_MODEL, on_those_inputs)
-        sample(patcher, cfg=1.0)
+        sample(patcher, cfg=1.0, batch=2)
         return torch.stack(found)
 
     outputs(stand_in=False)  # on Hopper, a process's first attention call differs from its repeats

@@ -6,34 +6,43 @@ from functools import partial
 import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
-from diffusers21 import diffusers_twin, run_diffusers
 from kernel_cases import ON_GPU, error
 from models21 import with_seeded_lora21
 from sampling import assert_fast_path, moded, states
-from sampling21 import BLOCKS, EDIT, PROMPTS, model, sample, watched
+from sampling21 import BLOCKS, EDIT, PROMPTS, model, sample, watched, with_cache
 
 from qwen_fast.model_patch.status import last_status
 
 
-def errors_against_diffusers(patcher, reference, prompt):
-    """Of all six forwards: two that fill the cache, and four that read it."""
-    twin, outputs, expected = diffusers_twin(reference), [], []
+def error_against_fp32(patcher, wide, prompt):
+    """Of all six forwards: two that fill the cache, and four that read it. Stock runs `wide` on the same inputs."""
+    inputs, outputs, expected = [], [], []
 
-    def compare(args, output):
+    def record(args, output):
+        x, timesteps, context, references, slots = args[:5]
+        timesteps = (timesteps * 1000).to(x.dtype) / 1000  # half precision rounds it
+        inputs.append((x.float(), timesteps.float(), context.float(), [r.float() for r in references or ()], slots))
         outputs.append(output.float())
-        expected.append(run_diffusers(twin, *args[:5]))
 
-    sample(watched(patcher, compare), prompt, batch=2)
+    def repeat(executor, *args, **kwargs):
+        expected.append(executor(*inputs[len(expected)], args[-1], **kwargs))
+        return expected[-1]
+
+    sample(watched(patcher, record), prompt, batch=2)
+    wide = with_cache(wide, device="off")
+    wide.add_wrapper(WrappersMP.DIFFUSION_MODEL, repeat)
+    sample(wide, prompt, batch=2)
     return error(torch.stack(outputs), torch.stack(expected))
 
 
 @pytest.mark.parametrize("fused_mlp", [True, False])
 @pytest.mark.parametrize("prompt", PROMPTS)
-def test_matches_diffusers(ran, prompt, fused_mlp):
-    stock = with_seeded_lora21(model(fused_mlp=fused_mlp), targets=["img_mlp.proj", "attn.to_k"], size=0.5)
-    allowed = 1.1 * errors_against_diffusers(stock, stock, PROMPTS[prompt]) if ON_GPU else 1e-5
+def test_matches_stock_in_fp32(ran, prompt, fused_mlp):
+    tuned = partial(with_seeded_lora21, targets=["img_mlp.proj", "attn.to_k"], size=0.5)
+    stock, wide = tuned(model(fused_mlp=fused_mlp)), tuned(model(fused_mlp=fused_mlp, dtype=torch.float32))
+    allowed = 1.1 * error_against_fp32(stock, wide, PROMPTS[prompt]) if ON_GPU else 1e-5
     ours = moded(stock)
-    assert errors_against_diffusers(ours, stock, PROMPTS[prompt]) <= allowed
+    assert error_against_fp32(ours, wide, PROMPTS[prompt]) <= allowed
     ran(ours)
     assert last_status(ours)["model"] == "qwen_image21"
     assert last_status(ours)["features"]["prefix_cache"] == {"state": "active", "calls": 4 * BLOCKS}
@@ -45,13 +54,13 @@ def test_matches_diffusers(ran, prompt, fused_mlp):
     "options", [{}, {"dtype": torch.float16}, {"format": "fp8"}, {"format": "int8_convrot"}], ids=str
 )
 def test_every_format_runs_natively_with_a_lora(mode, options):
-    stock, plain = with_seeded_lora21(model(**options)), with_seeded_lora21(model())
+    stock, wide = with_seeded_lora21(model(**options)), with_seeded_lora21(model(dtype=torch.float32))
     # A plain fp8 file is itself further from bf16 than a scaled one, so it is held against stock on that file.
     against_scaled = mode == "8bit" and options.get("format") != "fp8"
     yardstick = with_seeded_lora21(model(format="fp8_scaled")) if against_scaled else stock
-    allowed = (1.25 if mode == "8bit" else 1.1) * errors_against_diffusers(yardstick, plain, EDIT)
+    allowed = (1.25 if mode == "8bit" else 1.1) * error_against_fp32(yardstick, wide, EDIT)
     ours = moded(stock, mode)
-    assert errors_against_diffusers(ours, plain, EDIT) <= allowed
+    assert error_against_fp32(ours, wide, EDIT) <= allowed
     assert_fast_path(ours)
     assert mode == "fast" or states(ours)["gemm_8bit"] == "active"
 
