@@ -91,6 +91,20 @@ def _moments(chunks: tl.tuple, CHUNK: tl.constexpr) -> tl.tuple:
     return tl.sum(mean), tl.sum(spread)
 
 
+@jit()
+def _plain_moments(chunks: tl.tuple, CHUNK: tl.constexpr) -> tl.tuple:
+    """The same in any order, which allows a few long chunks. Those compile ten times as fast."""
+    total = tl.zeros((CHUNK,), tl.float32)
+    for index in tl.static_range(len(chunks)):
+        total += chunks[index].to(tl.float32)
+    mean = tl.sum(total) / (CHUNK * len(chunks))
+    squares = tl.zeros((CHUNK,), tl.float32)
+    for index in tl.static_range(len(chunks)):
+        deviation = chunks[index].to(tl.float32) - mean
+        squares += deviation * deviation
+    return mean, tl.sum(squares)
+
+
 @jit("out_scale", "out_scale_batch", "round_product")
 def _norm_modulate(
     x: tl.tensor, x_batch: tl.tensor, x_row: tl.tensor,
@@ -114,7 +128,10 @@ def _norm_modulate(
             branch = tl.load(update + batch * update_batch + row * update_row + column)
             value = add_gated(value, branch, tl.load(gate + batch * gate_batch + column), round_product)
         inputs += (value,)  # type: ignore[assignment]
-    mean, spread = _moments(inputs, CHUNK)
+    if shift is None:  # Qwen-Image 2.1, whose stock kernel has an order of its own
+        mean, spread = _plain_moments(inputs, CHUNK)
+    else:
+        mean, spread = _moments(inputs, CHUNK)
     inverse_deviation = tl.rsqrt(tl.div_rn(spread, WIDTH * 1.0) + eps)
 
     outputs = ()
@@ -153,7 +170,7 @@ def native(
     batch, rows, width = x.shape
     update, gate, round_product = branch or (None, None, False)
     data, out_scale, out_format = out if isinstance(out, Quantized) else (out, None, None)
-    chunk = chunk_of(width, 512)
+    chunk = chunk_of(width, 2048 if shift is None else 512)
     launch(
         _norm_modulate, (rows, batch), *_by_row(x), *_by_row(update), *_by_row(data), *_by_batch(out_scale),
         *_by_batch(gate), *_by_batch(scale), *_by_batch(shift), eps, int(round_product),

@@ -9,21 +9,26 @@ from types import MethodType
 from typing import Any, Protocol, cast
 from weakref import WeakKeyDictionary, ref
 
+import comfy.model_management
 import torch
 from comfy.patcher_extension import CallbacksMP, PatcherInjection
 from torch import Tensor, nn
 
+from ...kernels.formats import rotate
 from ..settings import KEY
 from . import overrides
 from .cloning import instance_overrides
 from .layers import INT8_LAYOUT, has_foreign_functions, has_functions, is_quantized, stored_dtype
-from .modules import ANY_PACKAGE, child, is_own_method, is_plain, is_watched, replaced_in
+from .memory import may_lock_pages
+from .modules import ANY_PACKAGE, child, is_own_method, is_plain, is_watched, layer_at, replaced_in
 from .patchers import is_repatched
 from .reloading import loading_once
 from .types import Layer, Patcher
 
 Encoded = tuple[Any, ...]  # the conditioning, its pooled form, and perhaps a dictionary of what goes with it
 Encode = Callable[[Patcher, Callable[[], Encoded]], Encoded]  # gets the loaded patcher, and ComfyUI's own encoding
+
+LARGE_OUTPUT = (2**22, 2**27)  # bytes; PyTorch keeps the RAM that it has locked
 
 _injected: WeakKeyDictionary[nn.Module, ExitStack] = WeakKeyDictionary()
 
@@ -146,13 +151,44 @@ def embedding_in_ram(patcher: Patcher, name: str, network: nn.Module) -> Layer |
     return cast(Layer, table) if whole else None
 
 
-def look_up(table: Layer, tokens: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
-    """ComfyUI would bring the whole table to the card, up to an eighth of the encoder, for these few rows."""
+def look_up(table: Layer, exact: bool, tokens: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    """ComfyUI would bring the whole table to the card, up to an eighth of the encoder, for these few rows.
+
+    It turns int8 rows back after scaling them, which rounds by their number, so that equal tokens of two prompts can
+    differ. Unless `exact`, that is done before, on whole numbers.
+    """
     weight: Any = table.weight
     if not is_quantized(weight):
         return nn.functional.embedding(tokens.cpu(), weight).to(tokens.device).to(dtype=out_dtype)
-    rows, scale = tokens.flatten().cpu(), weight._params.scale
-    params = dataclasses.replace(weight._params, scale=(scale[rows] if scale.ndim == 2 else scale).to(tokens.device))
-    in_order = torch.arange(len(rows), device=tokens.device).view_as(tokens)
-    values: Tensor = weight.layout_cls.dequantize_embedding(weight._qdata[rows].to(tokens.device), params, in_order)
-    return values.to(dtype=out_dtype)
+    rows, params = tokens.flatten().cpu(), weight._params
+    levels = weight._qdata[rows].to(tokens.device)
+    scale = (params.scale[rows] if params.scale.ndim == 2 else params.scale).to(tokens.device)
+    if exact:
+        in_order = torch.arange(len(rows), device=tokens.device)
+        values = weight.layout_cls.dequantize_embedding(levels, dataclasses.replace(params, scale=scale), in_order)
+    else:
+        values = (rotate(levels, params.convrot_groupsize) if getattr(params, "convrot", False) else levels) * scale
+    return cast(Tensor, values).view(*tokens.shape, -1).to(dtype=out_dtype or weight.dtype)
+
+
+def mergers(patcher: Patcher, name: str, network: Any) -> list[nn.Module]:
+    """What turns Qwen3-VL's patches into tokens. None under a LoRA, which ComfyUI adds in the first call's type."""
+    if any(key.startswith(f"{name}.visual.") and "merger" in key for key in patcher.patches):
+        return []
+    found = [network.visual.merger, *network.visual.deepstack_merger_list]
+    return found if all(_is_repeatable(part) for merger in found for part in merger.modules()) else []
+
+
+def with_output_in_ram(patcher: Patcher, name: str) -> overrides.Override:
+    """ComfyUI copies all hidden states into fresh RAM, which for two pictures takes as long as a short prompt."""
+    model = layer_at(root(patcher), name.removesuffix(".transformer"))
+    forward = model.forward
+
+    def through_locked_ram(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        hidden, *rest = forward(*args, **kwargs)
+        if hidden.is_cuda and LARGE_OUTPUT[0] < hidden.nbytes < LARGE_OUTPUT[1]:
+            hidden = torch.empty_like(hidden, device="cpu", pin_memory=True).copy_(hidden)
+        return hidden, *rest
+
+    wanted = may_lock_pages() and comfy.model_management.intermediate_device().type == "cpu"
+    return overrides.block_forwards([(model, through_locked_ram)] if wanted and is_plain(model) else [])

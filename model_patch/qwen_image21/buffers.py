@@ -85,7 +85,7 @@ class PrefixPass:
             rotate(context, layers, self.rows)
             if not last:  # nothing reads the last block's output
                 for attention, mask in self._segments:
-                    attention.as_stock(layers.attn, mask)
+                    attention.once(layers.attn, mask)
                 feed_forward(context, layers, self.rows)
         return self._joint[1:3]
 

@@ -58,6 +58,14 @@ class Attention:
         else:
             self._on_cudnn(last_block)
 
+    def once(self, module: nn.Module, mask: Tensor | None) -> None:
+        """In 16 bits, for a shape that is not met often enough to repay cuDNN's planning."""
+        context, card = self._context, self._context.policy.card
+        chosen = self.chosen_by_user or getattr(child(module, PREFERENCE), "function", None)
+        operands = (self._q, self._k, self._v, self._heads, self._out)
+        if chosen or mask is not None or not (card and card.hopper and context.ops.attempt(attention, *operands)):
+            self.as_stock(module, mask)
+
     def go_straight_to_cudnn(self) -> None:
         self._context.attended.add(self._shape)
 

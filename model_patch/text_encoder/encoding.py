@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...kernels.backend import Refusal, is_out_of_memory
 from ..host import encoders, overrides
-from ..host.encoder_blocks import OTHER_ENCODER, Design, towers_of
+from ..host.encoder_blocks import OTHER_ENCODER, QWEN3_VL, Design, towers_of
 from ..host.encoders import Encoded
 from ..host.sampling import is_cancel
 from ..host.types import Patcher
@@ -85,7 +85,8 @@ class Encoding:
         context = self._context(networks) if self._precision == "fast" else None
         for name, network in networks.items():
             if table := encoders.embedding_in_ram(self._patcher, name, network):
-                self._patches.enter_context(overrides.block_forwards([(table, partial(encoders.look_up, table))]))
+                look_up = partial(encoders.look_up, table, context is None)
+                self._patches.enter_context(overrides.block_forwards([(table, look_up)]))
             if encoders.has_vision(network):
                 see = partial(self._see, context, name, network, network.preprocess_embed)
                 self._patches.enter_context(overrides.pictures_read_by(network, see))
@@ -95,6 +96,7 @@ class Encoding:
                 self._patches.enter_context(overrides.block_forwards(decoder.forwards))
                 if towers.shares_prefix:
                     self._share_prefix(context.state, decoder, name, network)
+                    self._patches.enter_context(encoders.with_output_in_ram(self._patcher, name))
 
     def _share_prefix(self, state: ModelState, decoder: Decoder, name: str, network: nn.Module) -> None:
         loop = encoders.decoder_loop(self._patcher, name, network)
@@ -153,12 +155,21 @@ class Encoding:
         except TowerRefusedError as error:  # nothing has run yet, so only this picture starts again
             self._refused[error.design] = error.refusal
             return self._see(context, name, network, stock, embed, device)
+        given = embed
+        if plain and design is QWEN3_VL.vision:  # its pictures are large enough for the work around the blocks to count
+            given = embed | {"data": embed["data"].to(device)}
+            mergers = encoders.mergers(self._patcher, name, network)
+            forwards += [(merger, partial(_in_16_bits, merger.forward)) for merger in mergers]
         with overrides.block_forwards(forwards):
-            result = stock(embed, device=device)
+            result = stock(given, device=device)
         self._report.count(SEEN)
         if repeatable:
             pictures.keep(key, embed["data"], result)
         return result
+
+
+def _in_16_bits(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return forward(x.to(DTYPE))
 
 
 def _finish(state: ModelState) -> None:

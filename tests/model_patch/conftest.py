@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import comfy.model_management
+import comfy.model_prefetch
 import pytest
 import stand_ins
 import torch
@@ -19,6 +20,7 @@ def _as_the_server_runs_nodes():
     with torch.inference_mode():
         yield
     comfy.model_management.interrupt_current_processing(False)
+    comfy.model_prefetch.cleanup_prefetch_queues()
 
 
 @pytest.fixture(autouse=True)

@@ -58,7 +58,9 @@ def test_an_int8_product_with_other_bits_is_left_to_stock(monkeypatch):
 
 def test_hooks_run_in_exact_and_send_fast_to_stock():
     stock, calls = model(), []
-    stock.set_model_patch(lambda args: calls.append(args["img"].shape[1]) or {"img": -args["img"]}, "single_block")
+    stock.set_model_patch(
+        lambda args: calls.append(args["img"].shape[1]) or {"img": args["img"].neg_()}, "single_block"
+    )
     assert_stocks_bits(stock)
     assert len(calls) == (2 + ON_GPU) * 6 * BLOCKS  # and so never on the first-use check's crop
     fast = moded(stock)

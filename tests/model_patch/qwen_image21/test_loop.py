@@ -157,13 +157,20 @@ def half_prefetched(groups):
 @needs_dynamic_vram
 @pytest.mark.parametrize("mode", ["fast", "8bit"])
 def test_streamed_blocks_are_prefetched_and_give_the_same_bits(transfers, mode):
+    def after_the_first_use_check(patcher):
+        """In that, ComfyUI's own loop prefetches."""
+        first = sample(patcher)
+        transfers.clear()
+        assert torch.equal(sample(patcher), first)
+        return first
+
     resident = moded(with_seeded_lora21(model()), mode)
-    expected = sample(resident)
+    expected = after_the_first_use_check(resident)
     assert_fast_path(resident)
     assert transfers == []
     with room_for(0.5):
         ours = moded(with_seeded_lora21(model()), mode)
-        assert torch.equal(sample(ours), expected)
+        assert torch.equal(after_the_first_use_check(ours), expected)
     assert last_status(ours)["blocks"] == {"pack": STEPS * BLOCKS, "stock": 0}
     assert transfers
     assert {type(layer).__name__ for group in transfers for layer in group} == {"Linear" if mode == "fast" else "Copy"}

@@ -23,7 +23,8 @@ PREFIX = 3 + (1 + 6) + (2 + 8)  # the template's start, and each picture with th
 def checked(fast, stock, *case, **expected):
     values, report = encode(fast, *case)
     assert report | expected | {"reason": None} == report
-    assert 0 < error(values, encode(stock, *case)[0]) < LIMIT
+    stocks = [encode(stock, *case)[0] for _ in range(1 + DYNAMIC)][-1]  # the first has a LoRA unrounded
+    assert 0 < error(values, stocks) < LIMIT
     return values
 
 
@@ -66,7 +67,6 @@ def test_a_prefix_is_never_stale():
     for change in changes:
         encode(fast, "a", PICTURES)
         assert encode(fast, "b", PICTURES)[1]["shared_tokens"] == PREFIX
-        encode(change[1], *change[2:])  # under dynamic VRAM, stock's first encoding has a LoRA unrounded
         checked(*change, shared_tokens=0)
 
 
