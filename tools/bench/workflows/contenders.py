@@ -19,8 +19,8 @@ def for_contender(workflow: Json, contender: str) -> Json:
         for guider in graph.guiders(flow):
             _insert(flow, guider, "model", "TorchCompileModel", backend="inductor")
     elif contender != STOCK:
-        own = next((node["inputs"] for node in workflow.values() if node["class_type"] == "QwenSpeedMode"), {})
-        switches = {name: value for name, value in own.items() if isinstance(value, bool)}
+        own = (node["inputs"] for node in workflow.values() if node["class_type"] == "QwenSpeedMode")
+        switches = {name: value for inputs in own for name, value in inputs.items() if isinstance(value, bool)}
         for guider in graph.guiders(flow):
             _insert(flow, guider, "model", "QwenSpeedMode", mode=contender, **switches)
         for encoder in graph.encoders(flow, negative=True):
