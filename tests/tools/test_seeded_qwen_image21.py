@@ -52,8 +52,8 @@ def forward(patcher, prompt=EDIT, **options):
     return patcher.model.diffusion_model(*arguments(patcher, prompt), options)
 
 
-def sample(patcher, steps=2, cfg=3.0, batch=1):
-    positive, negative = seeded_conditioning21(7, **EDIT), seeded_conditioning21(4, 1)
+def sample(patcher, steps=2, cfg=3.0, batch=1, prompt=EDIT):
+    positive, negative = seeded_conditioning21(7, **prompt), seeded_conditioning21(4, 1)
     latent = seeded_latent21(64, 32, batch=batch)
     return nodes.common_ksampler(patcher, 1, steps, cfg, "euler", "simple", positive, negative, latent)[0]["samples"]
 
@@ -112,14 +112,15 @@ def test_the_stand_in_has_the_bits_of_comfyui_s_own(format, fused_mlp, cache):
         recipe, found = Recipe21(2, 2, NARROW_CONTEXT, format, fused_mlp=fused_mlp), []
         patcher = load(recipe, torch.bfloat16, stand_in)
         patcher.model_options["transformer_options"]["qwen_image21_cache"] = {"device": cache}
-        inputs = arguments(patcher, {"references": [(48, 32), (32, 80)]})
+        prompt = {"references": [(48, 32), (32, 80)]}
+        inputs = arguments(patcher, prompt)
 
         def on_those_inputs(executor, *args, **more):
             found.append(executor(*inputs, args[-1], **more))
             return torch.zeros_like(args[0])
 
         patcher.add_wrapper(WrappersMP.DIFFUSION_MODEL, on_those_inputs)
-        sample(patcher, cfg=1.0, batch=2)
+        sample(patcher, cfg=1.0, batch=2, prompt=prompt)
         return torch.stack(found)
 
     outputs(stand_in=False)  # on Hopper, a process's first attention call differs from its repeats

@@ -1,6 +1,6 @@
 import pytest
 from kernel_cases import ON_GPU
-from sampling import assert_fast_path, states
+from sampling import NATIVE, assert_fast_path, states
 
 from qwen_fast.kernels import backend
 from qwen_fast.model_patch.status import last_status
@@ -16,6 +16,6 @@ def ran(request, monkeypatch):
     def on_references(patcher):
         assert last_status(patcher)["blocks"]["stock"] == 0, last_status(patcher)
         assert states(patcher)["qk_norm_rope"] == states(patcher)["swiglu"] == "fallback"
-        assert states(patcher)["cuda_graph"] == ("active" if ON_GPU else "fallback")
+        assert states(patcher)["cuda_graph"] == ("active" if NATIVE else "fallback")
 
     return on_references
