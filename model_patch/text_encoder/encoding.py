@@ -21,10 +21,10 @@ from ..linear.plan import Plan
 from ..linear.policy import Policy
 from ..report.counters import BLOCK, Report
 from ..runtime.context import RunContext
+from ..runtime.pictures import Pictures
 from ..runtime.state import ModelState, state_for
 from ..settings import Settings
 from .decoder import Decoder
-from .pictures import Pictures
 from .prefix import SharedPrefix
 from .report import KEY, REMEMBERED, SEEN, summarise
 from .tower import TowerRefusedError, Vision

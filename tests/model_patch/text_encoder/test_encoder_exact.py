@@ -10,8 +10,8 @@ import torch
 from encoders import clip, edit, encode, network, ours, picture, with_lora
 
 from qwen_fast.model_patch.host import encoders
-from qwen_fast.model_patch.text_encoder import pictures
-from qwen_fast.model_patch.text_encoder.pictures import Pictures
+from qwen_fast.model_patch.runtime import pictures
+from qwen_fast.model_patch.runtime.pictures import Pictures
 from qwen_fast.nodes.text_encoder import QwenFastTextEncoder
 
 

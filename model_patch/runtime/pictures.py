@@ -1,4 +1,4 @@
-"""The vision tower's results for the last few pictures. They are kept in RAM, with the pixels that gave them."""
+"""What a network gave for the last few pictures. It is kept in RAM, with the pixels that gave it."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
