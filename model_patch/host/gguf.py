@@ -1,8 +1,8 @@
-"""Reads the linear layers of ComfyUI-GGUF and its forks.
+"""Reads the layers of ComfyUI-GGUF and its forks.
 
 Their tensors are a subclass that holds a file's bytes, and names their type in `tensor_type`. A packed layer gets its
 weight from its own `cast_bias_weight`, which adds the LoRAs that hang on the tensor and ignores `weight_function`.
-F16 and F32 layers run ComfyUI's code.
+F16 and F32 layers run ComfyUI's code. BF16 counts as packed, and some loaders leave even norms and biases so.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -29,26 +29,33 @@ def weight_type(layer: nn.Module) -> str | None:
         return None
     casts = CAST in getattr(layer, FORWARD).__code__.co_names and isinstance(vars(layer).get(CAST), _CastThen | None)
     weight, bias = _parts(layer)
-    if not casts or weight is None or _is_packed(bias):
+    if not casts or weight is None or not _is_readable(bias):
         return None
     return str(weight.tensor_type.name) if _is_packed(weight) else PLAIN_TYPES.get(weight.dtype)
 
 
 def is_packed(layer: Layer) -> bool:
-    return _is_packed(_parts(layer)[0])
+    """Its weight or its bias is, and either way it runs the loader's code."""
+    return any(map(_is_packed, _parts(layer)))
 
 
 def has_baked_patch(patcher: Patcher, name: str) -> bool:
-    """Whether a load writes a patch into one of the layer's tensors."""
+    """Whether a load may write a patch into one of the layer's tensors."""
     if not is_patched(patcher, name):
         return False
-    return f"{PREFIX}{name}.bias" in patcher.patches or not is_packed(layer_at(network(patcher), name))
+    return f"{PREFIX}{name}.bias" in patcher.patches or not _is_packed(_parts(layer_at(network(patcher), name))[0])
 
 
 def stored(layer: Layer) -> Weight:
     """The weight's bytes and the bias, wherever they now are."""
-    weight = _plain(*_parts(layer))
-    return weight._replace(data=weight.data.view(torch.uint8))
+    weight, bias = _parts(layer)
+    return Weight(weight.as_subclass(Tensor).view(torch.uint8), None if bias is None else _values(bias))
+
+
+def norm_weight(norm: Layer) -> Tensor | None:
+    """Its values, wherever they now are. None if it takes the loader to unpack or patch them."""
+    weight, _ = _parts(norm)
+    return _values(weight) if _is_readable(weight) and not layers.has_functions(norm) else None
 
 
 @contextmanager
@@ -80,6 +87,16 @@ class _CastThen:
 def _plain(weight: Tensor, bias: Tensor | None) -> Weight:
     """Every operation on the subclass would go through Python, and give another of its kind."""
     return Weight(weight.as_subclass(Tensor), None if bias is None else bias.as_subclass(Tensor))
+
+
+def _is_readable(vector: Any) -> bool:
+    return not _is_packed(vector) or vector.tensor_type.name == "BF16"
+
+
+def _values(vector: Tensor) -> Tensor:
+    """Of a readable norm or bias. It is a view, so a graph may read it."""
+    plain = vector.as_subclass(Tensor)
+    return plain.view(torch.bfloat16) if _is_packed(vector) else plain
 
 
 def _parts(layer: nn.Module) -> tuple[Any, Tensor | None]:

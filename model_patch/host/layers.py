@@ -86,9 +86,10 @@ def dequantized(source: Tensor, layer: Layer, part: str, dynamic: bool) -> Tenso
 def has_functions(layer: Layer) -> bool:
     """Whether ComfyUI patches the layer on every call, as it does with LoRAs on offloaded layers.
 
-    GGUF's loader does so through `patches` on the weight.
+    GGUF's loader does so through `patches` on a packed weight or bias.
     """
-    if layer.bias_function or getattr(_parameter(layer, "weight"), "patches", None):
+    weight, bias = _parameter(layer, "weight"), _parameter(layer, "bias")
+    if layer.bias_function or getattr(weight, "patches", None) or getattr(bias, "patches", None):
         return True
     return any(type(function) is not GivenBack for function in layer.weight_function)
 

@@ -3,18 +3,19 @@
 from collections.abc import Hashable, Mapping
 from enum import Enum
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from .layers import fetch
+from .gguf import fetch_patched
 from .types import Layer
 
 # What every module has, and dynamic VRAM's bookkeeping.
 NO_SETTINGS = {*vars(nn.Module()), "seed_key", "_pin_state", "_v_signature"}
 PLAIN_VALUES = (bool, int, float, str, Enum, torch.dtype, type(None))
 
-_probed: dict[tuple[object, ...], bool] = {}
+_probed: WeakKeyDictionary[type, dict[Hashable, bool]] = WeakKeyDictionary()  # a class may hold a model
 
 
 def is_layer_norm(norm: Any, width: int, device: torch.device, dtype: torch.dtype) -> bool:
@@ -41,10 +42,10 @@ def _agrees(norm: Any, device: torch.device, dtype: torch.dtype) -> bool:
     configuration = _configuration(norm)
     if configuration is None:
         return _probe(norm, device, dtype)
-    key = (type(norm), configuration, device, dtype)
-    if key not in _probed:
-        _probed[key] = _probe(norm, device, dtype)
-    return _probed[key]
+    probed, key = _probed.setdefault(type(norm), {}), (configuration, device, dtype)
+    if key not in probed:
+        probed[key] = _probe(norm, device, dtype)
+    return probed[key]
 
 
 def _configuration(norm: Layer) -> Hashable | None:
@@ -68,10 +69,10 @@ def _probe(norm: Any, device: torch.device, dtype: torch.dtype) -> bool:
     if isinstance(norm, nn.LayerNorm):
         expected = nn.functional.layer_norm(x, x.shape[-1:], eps=norm.eps)
     else:
-        with fetch(norm, x) as weight:
+        with fetch_patched(norm, x) as weight:
             expected = nn.functional.rms_norm(x, x.shape[-1:], weight.data.to(dtype), norm.eps)
-    found = norm(x)
-    return found.dtype == dtype and torch.equal(found, expected)
+    found = norm(given := x.clone())
+    return found.dtype == dtype and torch.equal(found, expected) and torch.equal(given, x)
 
 
 def _samples(width: int, dtype: torch.dtype) -> Tensor:

@@ -20,6 +20,7 @@ class Layer(nn.Module):
     in_features: int
     out_features: int
     eps: float
+    normalized_shape: tuple[int, ...]
     heads: int
     weight_function: list[Callable[[Tensor], Tensor]]
     bias_function: list[Callable[[Tensor], Tensor]]

@@ -14,6 +14,7 @@ from ...kernels.qk_norm_rope import HeadNorms
 from ...kernels.text_linear import text_qkv
 from ..graphs.arena import Arena
 from ..graphs.store import STREAMED
+from ..host import gguf
 from ..host.layers import fetch, has_functions, stored_dtype
 from ..host.modules import is_plain
 from ..host.residency import Pinned, is_streamed
@@ -108,8 +109,11 @@ class Linears:
     def _steady(self, norm: Layer, like: Tensor, name: str) -> Iterator[Tensor]:
         """A weight that ComfyUI has to cast is a new tensor at each call, which Triton cannot take in a capture.
 
-        GGUF files keep every norm in fp32. We cast those ourselves, or each block's graph would allocate.
+        GGUF files keep their norms in fp32, or packed. We cast those ourselves, or each block's graph would allocate.
         """
+        if gguf.is_packed(norm):
+            yield self._unpacked(norm, like, name)
+            return
         stored = stored_dtype(norm, "weight")
         ours_to_cast = stored == norm.weight.dtype == torch.float32 and not has_functions(norm)
         with fetch(norm, like, cast=not ours_to_cast) as (weight, *_):
@@ -121,6 +125,14 @@ class Linears:
                 steady = self._arena.take(name, weight.shape, weight.dtype)
                 self._ops.call(_keep_cast, weight, steady)
                 yield steady
+
+    def _unpacked(self, norm: Layer, like: Tensor, name: str) -> Tensor:
+        steady = self._arena.take(name, norm.normalized_shape, like.dtype)
+        if (values := gguf.norm_weight(norm)) is not None:
+            return steady.copy_(values)
+        with gguf.fetch_patched(norm, like) as weight:
+            self._ops.call(_keep_cast, weight.data, steady)
+        return steady
 
 
 def why_called(linears: Sequence[Decision]) -> Refusal | None:

@@ -56,15 +56,15 @@ def _load(path, dtype):
 
 
 @functools.cache
-def _file(recipe, types):
-    return write_gguf_file(_new_path(), recipe, types)
+def _file(recipe, types, vectors):
+    return write_gguf_file(_new_path(), recipe, types, vectors)
 
 
 @torch.inference_mode()
-def gguf_model(blocks=2, types=MIXED, dtype=HALF):
+def gguf_model(blocks=2, types=MIXED, dtype=HALF, vectors="F32"):
     recipe = Recipe(blocks, HEADS, CONTEXT)
     with loading_narrow(recipe, dtype):
-        return _load(_file(recipe, tuple(types)), dtype)
+        return _load(_file(recipe, tuple(types), vectors), dtype)
 
 
 @torch.inference_mode()

@@ -21,10 +21,10 @@ ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 Shapes = Mapping[str, Sequence[int]]
 
 
-def write_gguf_file(path: Path, recipe: Recipe, types: Sequence[str]) -> Path:
-    """The 20B model. Its block layers take `types` in turn."""
+def write_gguf_file(path: Path, recipe: Recipe, types: Sequence[str], vectors: str = "F32") -> Path:
+    """The 20B model. Its block layers take `types` in turn, and `vectors` is the type of its norms and biases."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    return write_gguf(path, _shapes(recipe), _weights(recipe, device), types)
+    return write_gguf(path, _shapes(recipe), _weights(recipe, device), types, vectors)
 
 
 def gguf_size(recipe: Recipe, types: Sequence[str]) -> int:
@@ -33,9 +33,11 @@ def gguf_size(recipe: Recipe, types: Sequence[str]) -> int:
     return _total(shapes, _types(shapes, types))
 
 
-def write_gguf(path: Path, shapes: Shapes, tensors: Iterable[Named], types: Sequence[str]) -> Path:
+def write_gguf(
+    path: Path, shapes: Shapes, tensors: Iterable[Named], types: Sequence[str], vectors: str = "F32"
+) -> Path:
     """`tensors` come in the order of `shapes`. The package writes the header, and threads copy the rest."""
-    chosen = _types(shapes, types)
+    chosen = _types(shapes, types, vectors)
     size = _total(shapes, chosen)
     with unfinished(path, size) as partial:
         writer = gguf.GGUFWriter(partial, "qwen_image")
@@ -68,10 +70,10 @@ def _weights(recipe: Recipe, device: str) -> Iterator[Named]:
         )
 
 
-def _types(shapes: Shapes, types: Sequence[str]) -> dict[str, gguf.GGMLQuantizationType]:
+def _types(shapes: Shapes, types: Sequence[str], vectors: str = "F32") -> dict[str, gguf.GGMLQuantizationType]:
     turns = itertools.cycle(types)
     names = {
-        name: "F32" if len(shape) == 1 else next(turns) if name.startswith("transformer_blocks.") else "BF16"
+        name: vectors if len(shape) == 1 else next(turns) if name.startswith("transformer_blocks.") else "BF16"
         for name, shape in shapes.items()
     }
     return {name: gguf.GGMLQuantizationType[type] for name, type in names.items()}

@@ -3,9 +3,12 @@
 It has what matters to us in that pack: a tensor subclass that reports the unpacked shape, Linear and LayerNorm
 subclasses, LoRAs that hang on the tensor as `patches` while `weight_function` goes unread, and a patcher without
 dynamic VRAM. It unpacks in fp32 where the real one rounds to fp16, and its speed says nothing about the real one's.
+
+BF16 norms and biases stay packed, as they do in calcuis/gguf. ComfyUI-GGUF widens them as it reads the file.
 """
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import comfy.lora
@@ -54,7 +57,7 @@ def _values(tensor: Any, like: Tensor) -> Tensor:
     values: Tensor = tensor.as_subclass(Tensor).to(like.device)
     if not is_packed(tensor):
         return values.to(like.dtype)
-    if tensor.tensor_type.name in PACKINGS:
+    if tensor.tensor_type.name in PACKINGS and values.ndim == 2:
         values = unpacked(values, PACKINGS[tensor.tensor_type.name])
     else:
         values = torch.from_numpy(gguf.dequantize(values.cpu().numpy(), tensor.tensor_type))
@@ -64,32 +67,49 @@ def _values(tensor: Any, like: Tensor) -> Tensor:
     return values
 
 
+class PackedLayer(nn.Module):
+    weight: Any
+    bias: Any
+    forward_ggml_cast_weights: Callable[[Tensor], Tensor]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *_: Any, **__: Any) -> None:
+        for part in ("weight", "bias"):
+            if prefix + part in state_dict:
+                setattr(self, part, nn.Parameter(state_dict[prefix + part], requires_grad=False))
+
+    def cast_bias_weight(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return _values(self.weight, x), None if self.bias is None else _values(self.bias, x)
+
+    def forward_comfy_cast_weights(self, x: Tensor) -> Tensor:
+        if is_packed(self.weight) or is_packed(self.bias):
+            return self.forward_ggml_cast_weights(x).as_subclass(Tensor)
+        result: Tensor = super().forward_comfy_cast_weights(x)  # type: ignore[misc]
+        return result.as_subclass(Tensor)
+
+
 class PackedOperations(comfy.ops.manual_cast):  # type: ignore[misc]
-    class Linear(comfy.ops.manual_cast.Linear):  # type: ignore[misc]
+    class Linear(PackedLayer, comfy.ops.manual_cast.Linear):  # type: ignore[misc]
         def __init__(self, in_features: int, out_features: int, *_: Any, **__: Any) -> None:
             nn.Module.__init__(self)
             self.in_features, self.out_features = in_features, out_features
             self.weight = self.bias = None
 
-        def _load_from_state_dict(self, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
-            for part in ("weight", "bias"):
-                if prefix + part in weights:
-                    setattr(self, part, nn.Parameter(weights[prefix + part], requires_grad=False))
-
-        def cast_bias_weight(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-            return _values(self.weight, x), None if self.bias is None else _values(self.bias, x)
-
         def forward_ggml_cast_weights(self, x: Tensor) -> Tensor:
             return nn.functional.linear(x, *self.cast_bias_weight(x))
-
-        def forward_comfy_cast_weights(self, x: Tensor) -> Tensor:
-            forward = self.forward_ggml_cast_weights if is_packed(self.weight) else super().forward_comfy_cast_weights
-            return forward(x).as_subclass(Tensor)
 
     class LayerNorm(comfy.ops.manual_cast.LayerNorm):  # type: ignore[misc]
         def forward_comfy_cast_weights(self, x: Tensor) -> Tensor:
             normed: Tensor = super().forward_comfy_cast_weights(x)
             return normed.as_subclass(Tensor)
+
+
+class PackedNormOperations(PackedOperations):
+    class RMSNorm(PackedLayer, comfy.ops.manual_cast.RMSNorm):  # type: ignore[misc]
+        normalized_shape: tuple[int, ...]
+        eps: float
+
+        def forward_ggml_cast_weights(self, x: Tensor) -> Tensor:
+            return nn.functional.rms_norm(x, self.normalized_shape, self.cast_bias_weight(x)[0], self.eps)
 
 
 class PackedPatcher(comfy.model_patcher.ModelPatcher):  # type: ignore[misc]
@@ -130,7 +150,9 @@ class UnetLoaderGGUF:
     def load_unet(self, unet_name: str) -> tuple[Any]:
         reader = gguf.GGUFReader(folder_paths.get_full_path("diffusion_models", unet_name))
         weights = {stored.name: _tensor(stored) for stored in reader.tensors}
-        loaded = comfy.sd.load_diffusion_model_state_dict(weights, {"custom_operations": PackedOperations})
+        packs_norms = any(is_packed(tensor) and len(tensor.shape) == 1 for tensor in weights.values())
+        operations = PackedNormOperations if packs_norms else PackedOperations
+        loaded = comfy.sd.load_diffusion_model_state_dict(weights, {"custom_operations": operations})
         return (PackedPatcher(loaded.model, loaded.load_device, loaded.offload_device),)
 
 

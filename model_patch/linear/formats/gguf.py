@@ -86,7 +86,7 @@ class Gguf:
             matmuls.in_8_bits(product, weight._replace(data=rows.data[0], scale=rows.scale[0]), rows.format)
         else:
             weight = self._widened(matmuls, weight, arena.take("weight", shape, dtype), product.few_rows)
-            if weight.bias is not None and not product.few_rows:  # files keep it in F32, which cuBLAS does not take
+            if weight.bias is not None and not product.few_rows:  # cuBLAS takes it only in the product's type
                 weight = weight._replace(bias=arena.take("bias", weight.bias.shape, dtype).copy_(weight.bias))
             matmuls.in_16_bits(product, weight)
 

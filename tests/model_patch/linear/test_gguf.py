@@ -13,10 +13,12 @@ from sampling import BRIEF, NATIVE, assert_fast_path, moded, sample, states
 
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import MODULATION
+from qwen_fast.tools.seeded.weights import normal
 
 BLOCKS = 3
 SHORT = BRIEF | {"steps": 2}
 with_and_without_lora = pytest.mark.parametrize("lora", [False, True], ids=["plain", "lora"])
+with_either_vectors = pytest.mark.parametrize("vectors", ["F32", "BF16"])  # the type of norms and biases
 
 
 def load(lora, blocks=BLOCKS, **options):
@@ -34,8 +36,9 @@ def reasons(patcher):
 
 
 @with_and_without_lora
-def test_exact_gives_stocks_bits_on_our_block(lora):
-    stock = load(lora, 1, **DTYPE)
+@with_either_vectors
+def test_exact_gives_stocks_bits_on_our_block(lora, vectors):
+    stock = load(lora, 1, vectors=vectors, **DTYPE)
     ours = moded(stock, "exact")
     assert torch.equal(sample(ours, **SHORT), sample(stock, **SHORT))
     assert_fast_path(ours, graphs=False)
@@ -62,10 +65,32 @@ def test_8bit_multiplies_in_8_bits_with_a_lora():
     assert_all_active(ours, "gemm_8bit", "lora")
 
 
+@pytest.mark.kernels
+def test_bf16_norms_and_biases_run_on_kernels_and_graphs():
+    stock = load(False, 1, vectors="BF16")
+    ours = moded(stock)
+    assert_matches("fast", sample(ours, **SHORT), sample(stock, **SHORT))
+    assert_all_active(ours, "text_qkv", "modulation")
+
+
+@pytest.mark.parametrize(
+    "key", ["img_mlp.net.2.bias", "img_mod.1.bias", "attn.norm_k.weight"], ids=["bias", "modulation", "norm"]
+)
+def test_a_patch_on_a_bf16_vector_is_kept_beside_a_lora(key):
+    plain = load(True, 1, vectors="BF16", **DTYPE)
+    stock, key = plain.clone(), f"diffusion_model.transformer_blocks.0.{key}"
+    stock.add_patches({key: ("diff", (4 * normal(key, stock.model.get_parameter(key).shape, 0),))})
+    expected, ours = sample(stock, **SHORT), moded(stock)
+    assert_differs(expected, sample(plain, **SHORT))
+    assert_matches("fast", sample(ours, **SHORT), expected)
+    assert_fast_path(ours, graphs=False)
+
+
 @pytest.mark.gpu
 @with_and_without_lora
-def test_fast_is_as_precise_as_stock_and_repeats(lora):
-    wide, stock = load(lora, dtype=torch.float32), load(lora)
+@with_either_vectors
+def test_fast_is_as_precise_as_stock_and_repeats(lora, vectors):
+    wide, stock = load(lora, vectors=vectors, dtype=torch.float32), load(lora, vectors=vectors)
     for module in wide.model.modules():
         module.dequant_dtype = torch.float32  # the real loader unpacks in fp16 otherwise
     truth, ours = sample(wide), moded(stock)
@@ -77,8 +102,9 @@ def test_fast_is_as_precise_as_stock_and_repeats(lora):
 
 @pytest.mark.gpu
 @with_and_without_lora
-def test_8bit_stays_within_two_percent_a_forward(lora):
-    stock, forward = load(lora), {"steps": 1, "cfg": 1.0}
+@with_either_vectors
+def test_8bit_stays_within_two_percent_a_forward(lora, vectors):
+    stock, forward = load(lora, vectors=vectors), {"steps": 1, "cfg": 1.0}
     ours = moded(stock, "8bit")
     first = sample(ours)
     assert_all_active(ours, "text_qkv", "modulation", "gemm_8bit")
@@ -114,8 +140,9 @@ def test_a_lokr_is_left_to_the_loader_beside_a_plain_lora(mode):
 
 
 @pytest.mark.gpu
-def test_a_block_that_falls_back_keeps_its_lora():
-    stock = load(True)
+@with_either_vectors
+def test_a_block_that_falls_back_keeps_its_lora(vectors):
+    stock = load(True, vectors=vectors)
     expected, ours = sample(stock), moded(stock)
     stock.model.diffusion_model.transformer_blocks[1].attn.register_forward_hook(lambda *_: None)
     assert_matches("fast", sample(ours), expected)
