@@ -1,5 +1,7 @@
 """Qwen Fast Loader: Load Diffusion Model for Qwen-Image, with Diffusers folders, in mode `fast`."""
 
+from pathlib import Path
+
 import folder_paths
 import nodes
 
@@ -34,6 +36,14 @@ class QwenFastLoader(io.ComfyNode):  # type: ignore[misc]
             ],
             outputs=[io.Model.Output(tooltip="The model, in mode fast. Qwen Speed Mode changes the mode.")],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, unet_name: str | None = None, **_: object) -> int:
+        """A config.json that is added or changed loads the model anew. ComfyUI leaves out a name that is linked."""
+        path = unet_name and folder_paths.get_full_path("diffusion_models", unet_name)
+        if path and (config := Path(path).with_name("config.json")).is_file():
+            return config.stat().st_mtime_ns
+        return 0
 
     @classmethod
     def execute(cls, unet_name: str, weight_dtype: str) -> io.NodeOutput:

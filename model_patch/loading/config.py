@@ -1,6 +1,8 @@
 """Honour the config.json of a Diffusers transformer folder, and no other that happens to lie beside the weights."""
 
 import logging
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,9 @@ from .files import Weights, read_json
 
 LOG = logging.getLogger(__name__)
 
+UNKNOWN_METHOD = "unknown"
+
+_EDIT_2511_NAME = re.compile(r"(?<!\d)2511(?!\d)")
 _EDIT_2511_MARKER = "__index_timestep_zero__"
 _LAYERED_EMBEDDING = "time_text_embed.addition_t_embedding.weight"
 
@@ -28,7 +33,10 @@ _FIXED = {"axes_dims_rope": [16, 56, 56]}
 
 
 def apply(parts: list[Path], weights: Weights) -> str | None:
-    """Mark Edit-2511 in the weights as ComfyUI's own files do, and return the config's reference method, if any."""
+    """Mark Edit-2511 in the weights as ComfyUI's own files do, and return the config's reference method.
+
+    That is None where ComfyUI's own choice is right, and `UNKNOWN_METHOD` where its choice would be a guess.
+    """
     file = parts[0].with_name("config.json")
     config = _own_config(file, parts, weights) if file.is_file() else {}
     if layout.is_qwen_image21(weights):
@@ -42,7 +50,8 @@ def apply(parts: list[Path], weights: Weights) -> str | None:
     elif config.get("use_layer3d_rope"):
         method = "negative_index"
     else:
-        return None
+        is_told = bool(config) or _EDIT_2511_MARKER in weights or _LAYERED_EMBEDDING in weights
+        return UNKNOWN_METHOD if not is_told and _may_be_edit_2511(file, parts) else None
     LOG.info("Qwen Fast: %s sets the reference method to %s.", file, method)
     return method
 
@@ -69,12 +78,25 @@ def _own_config(file: Path, parts: list[Path], weights: Weights) -> dict[str, An
     return config
 
 
-def _in_diffusers_form(parts: list[Path]) -> bool:
-    """Diffusers' own file name, or a set of shards that has its folder to itself."""
-    if parts[0].name.startswith("diffusion_pytorch_model"):
+def _may_be_edit_2511(file: Path, parts: list[Path]) -> bool:
+    """For weights without the marker. ComfyUI's own files of the earlier models lack it too, and rightly."""
+    if len(parts) > 1 or _has_diffusers_name(parts) or _EDIT_2511_NAME.search(parts[0].name):
         return True
-    models = {file for file in parts[0].parent.iterdir() if file.suffix.lower() in header.SUFFIXES}
-    return len(parts) > 1 and models <= set(parts)
+    with suppress(CheckpointError):  # The weights of a Diffusers folder may have been renamed.
+        return bool(read_json(file).get("zero_cond_t")) and _has_own_folder(parts)
+    return False
+
+
+def _in_diffusers_form(parts: list[Path]) -> bool:
+    return _has_diffusers_name(parts) or (len(parts) > 1 and _has_own_folder(parts))
+
+
+def _has_diffusers_name(parts: list[Path]) -> bool:
+    return parts[0].name.startswith("diffusion_pytorch_model")
+
+
+def _has_own_folder(parts: list[Path]) -> bool:
+    return {file for file in parts[0].parent.iterdir() if file.suffix.lower() in header.SUFFIXES} <= set(parts)
 
 
 def _ignored(file: Path, reason: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import comfy.utils
 import torch
 
 from ..host.types import Patcher
-from . import config, files, layout, naming, qkv, shards
+from . import config, files, layout, naming, qkv, reference_method, shards
 from .errors import DOWNLOAD_AGAIN, CheckpointError, abridged
 from .files import QUANTIZATION_KEY, Metadata, Weights
 
@@ -34,20 +34,22 @@ def load_model(path: str, weight_dtype: str = "default") -> Patcher:
 def load_patcher(path: str, model_options: dict[str, Any], disable_dynamic: bool = False) -> Patcher:
     """Has the signature of `comfy.sd.load_diffusion_model`: ComfyUI calls it again for non-dynamic and GPU copies."""
     file = Path(path)
-    weights, metadata, reference_method = read_checkpoint(file)
+    weights, metadata, method = read_checkpoint(file)
     patcher: Patcher | None = comfy.sd.load_diffusion_model_state_dict(
         weights, model_options=model_options, metadata=metadata, disable_dynamic=disable_dynamic
     )
     if patcher is None:
         raise CheckpointError(file, "this ComfyUI does not recognise the model. Update ComfyUI.")
-    if reference_method is not None:
-        patcher.model.diffusion_model.default_ref_method = reference_method
+    if method == config.UNKNOWN_METHOD:
+        reference_method.require_from_workflow(patcher, file)
+    elif method is not None:
+        patcher.model.diffusion_model.default_ref_method = method
     patcher.cached_patcher_init = (load_patcher, (path, model_options))
     return patcher
 
 
 def read_checkpoint(file: Path) -> tuple[Weights, Metadata, str | None]:
-    """Checked weights under ComfyUI's names, their metadata, and the reference method that config.json asks for."""
+    """Checked weights under ComfyUI's names, their metadata, and the reference method as `config.apply` gives it."""
     parts = shards.file_set(file)
     stored, metadata = files.read(parts)
     names = naming.transformer_names(file, stored)

@@ -34,3 +34,11 @@ def test_an_error_has_a_plain_class_and_leads_with_the_cause_and_the_short_name(
         QwenFastLoader.execute("sub/q.safetensors", "default")
     assert caught.type is ValueError
     assert str(caught.value).endswith(str(tmp_path / "sub"))
+
+
+def test_a_config_that_is_added_later_loads_the_model_anew(tmp_path):
+    inputs = {"unet_name": write_folder(tmp_path, qwen_weights())[0].name, "weight_dtype": "default"}
+    without = QwenFastLoader.fingerprint_inputs(**inputs)
+    assert without == QwenFastLoader.fingerprint_inputs(**inputs | {"unet_name": None})  # as for a linked name
+    (tmp_path / "config.json").write_text('{"zero_cond_t": true}')
+    assert without != QwenFastLoader.fingerprint_inputs(**inputs) == QwenFastLoader.fingerprint_inputs(**inputs)

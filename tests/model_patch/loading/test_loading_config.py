@@ -4,6 +4,7 @@ import pytest
 import torch
 from sparse_checkpoints import hole, qwen_weights, write_file, write_folder
 
+from qwen_fast.model_patch.loading.config import UNKNOWN_METHOD
 from qwen_fast.model_patch.loading.errors import CheckpointError
 from qwen_fast.model_patch.loading.model import load_model, read_checkpoint
 
@@ -91,9 +92,9 @@ def test_renamed_shards_take_the_config_only_of_a_folder_of_their_own(tmp_path, 
         "{",
     ],
 )
-def test_a_single_file_beside_a_stale_or_foreign_config_loads_as_in_stock(tmp_path, caplog, text):
+def test_a_single_file_beside_a_stale_or_foreign_config_loads_without_it(tmp_path, caplog, text):
     file = write_file(tmp_path / "diffusion_pytorch_model.safetensors", qwen_weights())
     file.with_name("config.json").write_text(text)
     weights, _, reference_method = read_checkpoint(file)
-    assert (weights.keys(), reference_method) == (qwen_weights().keys(), None)
+    assert (weights.keys(), reference_method) == (qwen_weights().keys(), UNKNOWN_METHOD)
     assert f"ignoring {file.with_name('config.json')}" in caplog.text
