@@ -15,6 +15,8 @@ Metadata = dict[str, str]
 
 QUANTIZATION_KEY = "_quantization_metadata"
 
+_ZIP, _PICKLE = b"PK\x03\x04", b"\x80"  # How PyTorch's checkpoints start, and its older ones.
+
 
 def read(files: list[Path]) -> tuple[Weights, Metadata]:
     """The weights of all the files together, left memory-mapped wherever ComfyUI leaves them so."""
@@ -52,16 +54,27 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def _is_safetensors(file: Path) -> bool:
-    """ComfyUI goes by the suffix. A GGUF file is refused under any, as people rename them to have them listed."""
+    """ComfyUI goes by the suffix, so a file that starts as another kind is refused."""
     with file.open("rb") as stream:
-        start = stream.read(4)
+        start = stream.read(9)
     if not start:
         raise CheckpointError(file, f"the file is empty. {DOWNLOAD_AGAIN}")
-    if start == b"GGUF":
+    if start.startswith(b"GGUF"):
         raise CheckpointError(
             file, "it is a GGUF file. End its name in .gguf, and load it with Unet Loader (GGUF) of ComfyUI-GGUF."
         )
-    return file.suffix.lower() in header.SUFFIXES
+    has_header = start[4:] == b"\0\0\0\0{"  # The upper half of its length, and then JSON.
+    if file.suffix.lower() in header.SUFFIXES:
+        if start.startswith(_ZIP) and not has_header:
+            raise CheckpointError(file, "it is a zip archive. Unpack it, or end its name in .pt if PyTorch saved it.")
+        return True
+    if has_header:
+        raise CheckpointError(file, "it is a safetensors file. End its name in .safetensors.")
+    if not start.startswith((_ZIP, _PICKLE)):
+        raise CheckpointError(
+            file, f"it is not a PyTorch checkpoint (perhaps a Git LFS pointer or a web page). {DOWNLOAD_AGAIN}"
+        )
+    return False
 
 
 def _read_file(file: Path) -> tuple[Weights, Metadata]:
@@ -71,6 +84,10 @@ def _read_file(file: Path) -> tuple[Weights, Metadata]:
         content, metadata = comfy.utils.load_torch_file(str(file), return_metadata=True)
         return {name: value for name, value in content.items() if isinstance(value, torch.Tensor)}, metadata or {}
     except Exception as error:
+        if "weights_only" in str(error):  # PyTorch advises turning that off, which ComfyUI does not allow.
+            raise CheckpointError(
+                file, "the file is damaged, or holds Python objects that are unsafe to load. Use a safetensors file."
+            ) from error
         raise CheckpointError(file, f"the file is damaged, incomplete or unreadable ({error})") from error
 
 

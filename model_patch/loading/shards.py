@@ -55,13 +55,19 @@ def _indexed_names(file: Path) -> list[str]:
         try:
             names = _shard_names(index)
         except CheckpointError:
-            if file.name.startswith(index.name.partition(".")[0] + "-"):
+            if _is_named_for(index, file):
                 raise
             continue  # A damaged index of some other model in the same folder.
         if file.name in names:
             _check_inside_folder(index, names)
             return names
     return []
+
+
+def _is_named_for(index: Path, file: Path) -> bool:
+    """As `model.safetensors.index.json` is for `model-00001-of-00002.safetensors`."""
+    match = _SHARD_NAME.fullmatch(file.name)
+    return match is not None and index.name == f"{match['stem']}{match['suffix']}.index.json"
 
 
 def _shard_names(index: Path) -> list[str]:

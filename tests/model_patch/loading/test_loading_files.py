@@ -55,6 +55,13 @@ def test_other_models_in_the_folder_are_left_alone(tmp_path):
     assert file_set(shards[0]) == shards
 
 
+@pytest.mark.parametrize("name", ["qwen-image-merged", "qwen-edit-00001-of-00001", "qwen-1-of-1.fp8"])
+def test_a_damaged_index_does_not_stop_a_model_whose_name_starts_alike(tmp_path, name):
+    (tmp_path / "qwen.safetensors.index.json").write_text("{")
+    file = write_file(tmp_path / f"{name}.safetensors", qwen_weights())
+    assert read_checkpoint(file)[0].keys() == qwen_weights().keys()
+
+
 def test_shards_may_be_links_as_in_a_download_cache(tmp_path):
     shards = write_folder(tmp_path / "snapshot", SMALL)
     for number, shard in enumerate(shards):
@@ -72,8 +79,9 @@ def test_quantisation_metadata_is_gathered_from_every_shard(tmp_path):
     assert json.loads(metadata["_quantization_metadata"])["layers"].keys() == {"a", "b"}
 
 
-def test_a_pickled_checkpoint_is_read(tmp_path):
-    torch.save({"state_dict": SMALL | {"step": 3}}, tmp_path / "model.pt")
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_pickled_checkpoint_is_read(tmp_path, zipped):
+    torch.save({"state_dict": SMALL | {"step": 3}}, tmp_path / "model.pt", _use_new_zipfile_serialization=zipped)
     weights, _ = loading_files.read([tmp_path / "model.pt"])
     torch.testing.assert_close(weights, SMALL)
 
@@ -118,12 +126,25 @@ def test_the_truncated_shard_is_named_rather_than_the_chosen_one(tmp_path):
         ("zeros.safetensors", bytes(64), "header is damaged"),
         ("list.safetensors", (2).to_bytes(8, "little") + b"[]", "header is damaged"),
         ("cut.pt", b"PK\x03\x04", "damaged, incomplete"),
+        ("page.ckpt", b"<!DOCTYPE html><html></html>", "not a PyTorch checkpoint.*web page"),
+        ("pointer.bin", b"version https://git-lfs.github.com/spec/v1\n", "not a PyTorch checkpoint.*Git LFS"),
+        ("refusal.pt", b'{"error": "Not found"}', "not a PyTorch checkpoint"),
+        ("renamed.ckpt", (2).to_bytes(8, "little") + b"{}", r"End its name in \.safetensors"),
+        ("archive.safetensors", b"PK\x03\x04" + bytes(64), "it is a zip archive"),
     ],
 )
 def test_a_file_that_is_no_checkpoint_is_named(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(CheckpointError, match=rf"{cause}.*\nFile: {name}"):
         load_model(str(tmp_path / name))
+
+
+def test_a_checkpoint_with_python_objects_gets_no_advice_to_load_them(tmp_path):
+    torch.save(SMALL | {"folder": tmp_path}, tmp_path / "trained.ckpt")
+    with pytest.raises(
+        CheckpointError, match=r"^the file .* Python objects .* Use a safetensors file\.\nFile: trained"
+    ):
+        load_model(str(tmp_path / "trained.ckpt"))
 
 
 def test_damaged_quantisation_metadata_is_named(tmp_path):
