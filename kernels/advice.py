@@ -1,10 +1,13 @@
 """What to do about a Triton that is missing or broken, for this system, Python and PyTorch."""
 
+import errno
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path, PureWindowsPath
 
 import torch
@@ -23,6 +26,7 @@ TRITON_FOR_TORCH: dict[Version, Version] = {
 UPDATE = "Update Qwen Fast. If this stays, report it with the page /qwen_fast/status of your ComfyUI."
 WINDOWS = sys.platform == "win32"
 PORTABLE = "python_embeded"  # as portable ComfyUI spells it
+BUILD_BYTES = 2**24  # a compiler that fails with less than this free is taken to have run out
 
 
 def minor_version(version: str) -> Version:
@@ -58,6 +62,16 @@ def for_import(error: BaseException) -> str:
 
 def for_build(error: BaseException, triton_version: str) -> str:
     text, paired = str(error), TRITON_FOR_TORCH.get(minor_version(torch.__version__))
+    if _is_disk_full(error):
+        return (
+            f"A disk is full. Make room for Triton's cache, {_without_home(str(_cache()))}, and for temporary files, "
+            "or set TRITON_CACHE_DIR and TMPDIR to folders on another disk. Then restart ComfyUI."
+        )
+    if _is_cache_unusable(error):
+        return (
+            f"Triton cannot use its cache, {_without_home(str(_cache()))}. Set TRITON_CACHE_DIR to a folder that "
+            "ComfyUI may write to and run programs from, and restart ComfyUI."
+        )
     if "gpu-name" in text:
         return (
             "This Triton's ptxas is older than the card. Update PyTorch and Triton together, or set "
@@ -70,6 +84,28 @@ def for_build(error: BaseException, triton_version: str) -> str:
     if paired and paired != minor_version(triton_version):
         return install()
     return UPDATE
+
+
+def _is_disk_full(error: BaseException) -> bool:
+    """The C compiler and ptxas write to the temporary folder, and their errors carry no number."""
+    if isinstance(error, OSError):
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    is_compilers = isinstance(error, subprocess.CalledProcessError) or "ptxas" in str(error)
+    return is_compilers and shutil.disk_usage(tempfile.gettempdir()).free < BUILD_BYTES
+
+
+def _is_cache_unusable(error: BaseException) -> bool:
+    """A folder on the way to it may be at fault too. On a `noexec` mount, the modules in it cannot be mapped."""
+    if isinstance(error, OSError) and error.filename:
+        path, cache = Path(os.fsdecode(error.filename)), _cache()
+        return path.is_relative_to(cache) or cache.is_relative_to(path)
+    return "failed to map segment" in str(error)
+
+
+def _cache() -> Path:
+    from triton import knobs
+
+    return Path(knobs.cache.dir)
 
 
 def _for_c_compiler() -> str:

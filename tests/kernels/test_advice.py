@@ -1,5 +1,7 @@
 """What a user is told about a Triton that is missing or broken."""
 
+import errno
+import shutil
 import subprocess
 import sys
 
@@ -89,6 +91,45 @@ def test_a_card_that_ptxas_does_not_know_is_not_blamed_on_gcc():
     assert "Value 'sm_121a' is not defined" in reason
     assert "TRITON_PTXAS_PATH" in fix
     assert "gcc" not in fix
+
+
+@pytest.mark.parametrize(
+    ("error", "fix"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), "A disk is full"),
+        (OSError(errno.EDQUOT, "Disk quota exceeded"), "A disk is full"),
+        (OSError(errno.EROFS, "Read-only file system", "/home/ann/.triton"), "Triton cannot use its cache"),
+        (OSError(errno.EACCES, "Permission denied", "/home/ann/.triton/cache/K"), "Triton cannot use its cache"),
+        (ImportError("cuda_utils.so: failed to map segment from shared object"), "Triton cannot use its cache"),
+    ],
+)
+def test_a_full_or_read_only_cache_is_named(monkeypatch, machine, error, fix):
+    machine("/usr/bin/python3")
+    monkeypatch.setenv("TRITON_CACHE_DIR", "/home/ann/.triton/cache")
+    found = refusal_for(error).fix
+    assert found.startswith(fix)
+    assert "~/.triton/cache" in found
+    assert "TRITON_CACHE_DIR" in found
+
+
+def test_triton_s_own_error_for_a_cache_that_it_cannot_make(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    with pytest.raises(OSError, match="cache") as raised:
+        backend.triton.runtime.cache.get_cache_manager("00")
+    assert refusal_for(raised.value).fix.startswith("Triton cannot use its cache")
+
+
+def test_a_program_that_may_not_run_is_not_blamed_on_the_cache():
+    assert "cache" not in refusal_for(OSError(errno.EACCES, "Permission denied", "/usr/bin/ptxas")).fix
+
+
+@pytest.mark.parametrize(("free", "fix"), [(0, "A disk is full"), (2**30, "Triton needs a C compiler")])
+def test_a_compiler_that_fails_on_a_full_disk_is_not_called_missing(monkeypatch, machine, tmp_path, free, fix):
+    machine("/usr/bin/python3")
+    usage = shutil.disk_usage(tmp_path)._replace(free=free)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    assert refusal_for(subprocess.CalledProcessError(1, ["gcc", "cuda_utils.c"])).fix.startswith(fix)
 
 
 def test_portable_python_s_missing_folders_are_named(monkeypatch, machine, tmp_path):
