@@ -11,6 +11,7 @@ from ...kernels.attention import attention
 from ...kernels.backend import fp8_dot
 from ...kernels.bias_rope import bias_rope
 from ...kernels.cards import Card
+from ...kernels.channel_norm import ChannelNorm, channel_norm
 from ...kernels.flat_swiglu import flat_swiglu
 from ...kernels.formats import FP8_TYPES, Format, LowRank, Quantized, Weight
 from ...kernels.gemm_8bit import multiply
@@ -26,6 +27,7 @@ from ...kernels.text_linear import text_linear
 from ...kernels.unpack import unpack
 from ...kernels.unpack_rotated import unpack_rotated
 from ...kernels.upcast import upcast
+from ...kernels.wide_attention import wide_attention
 
 WIDTH, HIDDEN, RANK = 3072, 12288, 64
 E4M3, INT8, HALF = torch.float8_e4m3fn, Format.ROTATED_INT8, "16 bits"
@@ -45,6 +47,7 @@ def variants(gpu: Card, rows: int = 64) -> Iterator[Variant]:
     yield from _image(rows, formats, gpu)
     yield from _weights()
     yield from _encoder(rows)
+    yield from _vae(rows)
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -143,6 +146,15 @@ def _encoder(rows: int) -> Iterator[Variant]:
     yield Variant("bias_rope, to fp32", partial(rope, wide(*x.shape)), heaviest=True)
     yield Variant("bias_rope, to 16 bits", partial(rope, x))
     yield Variant("flat_swiglu", partial(flat_swiglu.native, x, x, x), heaviest=True)
+
+
+def _vae(rows: int) -> Iterator[Variant]:
+    for width in (96, 192, 384, 768, 1152):
+        x, row = _empty(rows, width), _empty(width)
+        launch = partial(channel_norm.native, x, row, x, ChannelNorm(row, 1.0, silu=True), x)
+        yield Variant(f"channel_norm, {width} channels", launch, heaviest=width == 1152)
+    x = _empty(rows, 16).zero_()
+    yield Variant("wide_attention", partial(wide_attention.native, x, x, x, x), heaviest=True)
 
 
 def _weights() -> Iterator[Variant]:
