@@ -9,6 +9,7 @@ from .loader import QwenFastLoader
 from .sampler import QwenFastSampler
 from .speed_mode import QwenSpeedMode
 from .text_encoder import QwenFastTextEncoder
+from .vae import QwenFastVAE
 
 NODES: list[Any] = [
     QwenFastLoader,
@@ -17,6 +18,7 @@ NODES: list[Any] = [
     QwenKernelStatus,
     QwenSpeedCompare,
     QwenFastTextEncoder,
+    QwenFastVAE,
 ]
 
 

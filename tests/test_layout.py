@@ -17,7 +17,7 @@ model_patch.report model_patch.support model_patch.loading
 model_patch.graphs model_patch.diagnosis
 model_patch.linear
 model_patch.runtime
-model_patch.qwen_image model_patch.qwen_image21 model_patch.text_encoder
+model_patch.qwen_image model_patch.qwen_image21 model_patch.text_encoder model_patch.vae
 model_patch.families
 model_patch.mismatch model_patch.status model_patch.preparation
 model_patch.run

@@ -39,6 +39,7 @@ def stock_inputs(node):
         ("QwenKernelStatus", "Qwen Kernel Status", ["STRING"]),
         ("QwenSpeedCompare", "Qwen Speed Compare", ["IMAGE", "STRING"]),
         ("QwenFastTextEncoder", "Qwen Fast Text Encoder", ["CLIP"]),
+        ("QwenFastVAE", "Qwen Fast VAE", ["VAE"]),
     ],
 )
 def test_names_and_outputs(info, node, shown, outputs):

@@ -1,0 +1,63 @@
+"""The status's row for the VAE.
+
+A VAE runs in other nodes than the sampler, and those may be cached. So its counts are kept under the signature of the
+node that called it, and a status sums up those of the nodes that lead to it.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ...kernels.backend import Refusal
+from ..host.prompt import caller
+from . import features
+from .counters import Report, Tally
+from .records import KEPT
+
+LOG = logging.getLogger(__name__)
+DECODED, ENCODED, REMEMBERED = COUNTERS = "decoded", "encoded", "remembered"
+STOCK = "stock"  # a call on stock's network; without a refusal, precision exact asked for that
+NOTHING_TO_SAVE = "precision exact runs stock's layers, and no picture came a second time"
+
+_tallies: dict[str, tuple[str, Tally]] = {}  # by signature, with the prompt's id; the least recently used first
+_logged: set[Refusal] = set()
+
+
+@contextmanager
+def counting() -> Iterator[Report]:
+    """For one call of a VAE. A node's calls add up, and replace those that it made in an earlier prompt."""
+    report = Report(on_fallback=_log_once)
+    yield report
+    if here := caller():
+        signature = here.prompt.signature(here.node)
+        prompt_id, earlier = _tallies.pop(signature, (None, Counter()))
+        _tallies[signature] = here.prompt.id, report.tally + (earlier if prompt_id == here.prompt.id else Counter())
+        if len(_tallies) > KEPT:
+            del _tallies[next(iter(_tallies))]
+
+
+def _log_once(_: str, refusal: Refusal) -> None:
+    if refusal not in _logged:
+        _logged.add(refusal)
+        LOG.warning("Qwen Fast: the VAE fell back: %s. %s", refusal.reason, refusal.fix or "")
+
+
+def upstream_row() -> dict[str, Any] | None:
+    """For the running node. None if no Qwen Fast VAE had a part in its inputs."""
+    here, total = caller(), Tally()
+    for signature in sorted({here.prompt.signature(node) for node in here.prompt.upstream(here.node)} if here else ()):
+        if signature in _tallies:
+            _tallies[signature] = _tallies.pop(signature)
+            total += _tallies[signature][1]
+    return row(total) if total else None
+
+
+def row(tally: Tally) -> dict[str, Any]:
+    """`calls` counts the pictures and tiles that ran on the fast path, and the encodings that were remembered."""
+    counts = {name: tally[name, None] for name in COUNTERS}
+    entry: dict[str, Any] = {"state": "active", "calls": sum(counts.values())} | counts
+    if refusal := next((refusal for _, refusal in tally if refusal), None):
+        return entry | features.fallback(refusal)
+    return entry if entry["calls"] else entry | {"state": "off", "reason": NOTHING_TO_SAVE}

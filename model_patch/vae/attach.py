@@ -1,0 +1,112 @@
+"""Gives a VAE a precision. Each of its calls runs on our network if it can, and otherwise on stock's."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ...kernels.backend import Refusal
+from ..host import vae_layers, vaes
+from ..host.vaes import OneCall
+from ..host.version import UPDATE
+from ..report import vae as status
+from ..report.counters import Report
+from ..report.vae import REMEMBERED, STOCK
+from ..runtime import pictures
+from ..runtime.guard import must_pass
+from . import halves
+from .halves import DECODER, ENCODER, FastHalf, Half, RefusedError
+
+LOG = logging.getLogger(__name__)
+OTHER_VAE = Refusal("this is not a VAE of Qwen-Image, so it runs as it is")
+SEVERAL_FRAMES = Refusal("the VAE got several frames, and the fast path takes one")
+
+
+def with_precision(vae: Any, precision: str) -> Any:
+    """A VAE that we cannot serve is returned as it is."""
+    if refusal := vaes.copy_refusal(vae, FastVae) if vae_layers.is_known(vae) else OTHER_VAE:
+        with status.counting() as report:
+            report.count(STOCK, refusal)
+        return vae
+    fast = vaes.copy_as(vae, FastVae)
+    fast.precision, fast.remembered = precision, pictures.Pictures()
+    vaes.own_patcher(fast)
+    return fast
+
+
+class FastVae(vaes.Vae):  # type: ignore[misc]
+    """A subclass, because nodes such as Select VAE Device copy a VAE and then change the copy."""
+
+    precision: str
+    remembered: pictures.Pictures
+
+    def decode(self, samples_in: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        frames = vaes.frames_in_latent(self, samples_in)
+        return self._serve(DECODER, frames, lambda vae: vae.decode(samples_in, *args, **kwargs))
+
+    def decode_tiled(self, samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        frames = vaes.frames_in_latent(self, samples)
+        return self._serve(DECODER, frames, lambda vae: vae.decode_tiled(samples, *args, **kwargs))
+
+    def encode(self, pixel_samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        frames = vaes.frames_in_pixels(self, pixel_samples)
+        memorable = None if args or kwargs or pixel_samples.nbytes > pictures.MOST_BYTES / 2 else pixel_samples
+        return self._serve(ENCODER, frames, lambda vae: vae.encode(pixel_samples, *args, **kwargs), memorable)
+
+    def encode_tiled(self, pixel_samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        frames = vaes.frames_in_pixels(self, pixel_samples)
+        return self._serve(ENCODER, frames, lambda vae: vae.encode_tiled(pixel_samples, *args, **kwargs))
+
+    def _serve(
+        self, half: Half, frames: int, work: Callable[[OneCall], Tensor], pixels: Tensor | None = None
+    ) -> Tensor:
+        """With `pixels`, the result is remembered."""
+        with status.counting() as report:
+            changed = self._change_refusal(half)
+            pixels = None if changed else pixels
+            refusal = None
+            if self.precision == "fast":
+                refusal = changed or (SEVERAL_FRAMES if frames > 1 else halves.refusal(self, half))
+                try:
+                    if refusal is None:
+                        return self._run(work, pixels, report, FastHalf(self, half, report))
+                except Exception as error:
+                    refusal = _refusal_for(error)
+            result = self._run(work, pixels, report)  # if the input is at fault, stock raises its own error
+            report.count(STOCK, refusal)
+            return result
+
+    def _change_refusal(self, half: Half) -> Refusal | None:
+        if not vae_layers.is_known(self):
+            return OTHER_VAE
+        model = self.first_stage_model
+        return vaes.patch_refusal(self) or vae_layers.change_refusal(model, getattr(model, half.part))
+
+    def _run(
+        self, work: Callable[[OneCall], Tensor], pixels: Tensor | None, report: Report, network: FastHalf | None = None
+    ) -> Tensor:
+        call = vaes.copy_as(self, OneCall)
+        if network is not None:
+            call.run_on(network)
+        if pixels is None:
+            return work(call)
+        key = vaes.encoding_key(self), network is None, pixels.stride()  # stock's rounding follows the layout
+        latent: Tensor | None = self.remembered.recall(key, pixels)
+        if latent is not None:
+            report.count(REMEMBERED)
+        else:
+            latent = work(call)
+            if not call.fell_back_to_tiles:
+                self.remembered.keep(key, pixels, latent)
+        self.remembered.trim()
+        return latent
+
+
+def _refusal_for(error: Exception) -> Refusal:
+    if must_pass(error):
+        raise error
+    if isinstance(error, RefusedError):
+        return error.refusal
+    LOG.debug("Qwen Fast: the fast VAE failed.", exc_info=error)
+    return Refusal(f"the fast VAE failed ({error!r})", UPDATE)
