@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import json
 import shlex
 from pathlib import Path
 
@@ -9,14 +10,14 @@ from ..arguments import count, picture_side, positive, several_of, vram_sizes
 from ..host import ToolError
 from ..recipe import FORMATS, FULL_BLOCKS, GGUF_FORMATS
 from ..server.client import DEFAULT_TIMEOUT
-from .kernels import measure_kernels
+from .in_host import measure_in_host
 from .plan import COLUMNS, FLOOR, JOBS, Row
 from .runner import Bench
 from .workflows.contenders import CONTENDERS
 
 DEFAULT_COLUMNS = "floor,stock,exact,fast,8bit,fast-ksampler,no-text-qkv,no-kernels,no-graphs"
 WITH_WORKFLOWS = ("contenders", "models", "keep", "cold", "output")
-WITHOUT_WORKFLOWS = ("jobs", "columns", "formats", "file", "lora", "kernels", "json", "log")
+WITHOUT_WORKFLOWS = ("jobs", "columns", "formats", "file", "lora", "kernels", "vae", "json", "log")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     weights("--file", type=Path, help="your own diffusion model, in place of seeded files")
     add("--lora", action="store_true", help="also with a rank-64 LoRA on every block")
     add("--kernels", action="store_true", help="also time each kernel; with --columns '', only those")
+    add("--vae", action="store_true", help="in place of the sampler, time Qwen Fast VAE beside stock's")
     add("--json", type=Path, metavar="FILE", help="write the results here, after every row")
     add("--log", type=Path, metavar="FILE", help="keep the server's log here")
 
@@ -70,11 +72,22 @@ def run(options: argparse.Namespace) -> int:
     for name in WITHOUT_WORKFLOWS if options.workflows else WITH_WORKFLOWS:
         if getattr(options, name) != getattr(defaults, name):
             raise ToolError(f"--{name} {'does not go with' if options.workflows else 'needs'} a workflow.")
+    if options.vae:
+        return _time_the_vae(options)
     if not options.workflows:
         return _time_the_sampler(options)
     from .workflows import command  # which needs NumPy and Pillow
 
     return command.run(options)
+
+
+def _time_the_vae(options: argparse.Namespace) -> int:
+    records = measure_in_host("vae", options.flags)
+    if options.json:
+        options.json.write_text(json.dumps(records, indent=1), encoding="utf-8")
+    if failed := next((record["failed"] for record in records if "failed" in record), None):
+        raise ToolError(failed)
+    return 0
 
 
 def _time_the_sampler(options: argparse.Namespace) -> int:
@@ -90,7 +103,7 @@ def _time_the_sampler(options: argparse.Namespace) -> int:
             _measure_all(bench, options)
         print("\n" + bench.report.summary(), flush=True)
     if options.kernels:
-        bench.report.add_kernels(measure_kernels(options.flags))
+        bench.report.add_kernels(measure_in_host("kernel_cases", options.flags))
     return int(bench.report.failed)
 
 
