@@ -37,7 +37,8 @@ def check_installed(pack, model_file):
         result = server.client.run(flow)
         assert result.outputs["sink"]["latent"][0]["finite"]
         assert result.status("sampler")["blocks"]["pack"] > 0
-        assert len(server.client.get("/workflow_templates")[pack.name]) == 5
+        shipped = {file.stem for file in (pack / "example_workflows").glob("*.json")}
+        assert set(server.client.get("/workflow_templates")[pack.name]) == shipped > {examples.LIGHTNING}
         assert "QwenSpeedCompare" in server.client.get("/i18n")["zh"]["nodeDefs"]
         assert server.client.get("/qwen_fast/status")["versions"]["qwen-fast"] == qwen_fast.__version__
         web = f"/extensions/{quote(pack.name)}"
