@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,13 +14,13 @@ import torch
 
 LOG = logging.getLogger(__name__)
 Build = Callable[[], object]
-_wanted: ContextVar[dict[Hashable, list[Build]] | None] = ContextVar("builds by variant", default=None)
+_wanted: ContextVar[dict[object, list[Build]] | None] = ContextVar("builds by variant", default=None)
 
 
 @contextmanager
 def in_place_of_launches(device: torch.device) -> Iterator[None]:
     """Inside, no kernel starts, so what the code computes is rubbish. Afterwards its kernels are ready to launch."""
-    wanted: dict[Hashable, list[Build]] = {}
+    wanted: dict[object, list[Build]] = {}
     token = _wanted.set(wanted)
     try:
         yield
@@ -41,7 +41,7 @@ def takes(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: di
     return wanted is not None
 
 
-def _variant(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Hashable:
+def _variant(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> object:
     """Launches that differ in this need a binary each. Compile-time arguments have names in upper case."""
     named = zip(kernel.arg_names, args, strict=True)
     kinds = (value if name.isupper() else getattr(value, "dtype", type(value)) for name, value in named)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.backend import Refusal
 from . import status
-from .host import overrides, patchers
+from .host import patchers
 from .host.sampling import is_cancel, wrap_forward
 from .host.steps import after_each_step
 from .host.types import Executor, Guider, Patcher, Transformer
@@ -50,7 +50,6 @@ class Run:
         self._prepared: dict[Transformer, Prepared] = {}
         self._runners: dict[Transformer, Runner | Refusal] = {}
         self._cleanup = ExitStack()
-        self._off_card = ExitStack()
         self._clock = Clock()
 
     def sample(self, executor: Executor[Guider], *args: Any, **kwargs: Any) -> Tensor:
@@ -84,7 +83,6 @@ class Run:
 
     def _set_up(self) -> None:
         self._prepared = prepare(self._settings, self._guider, self._cleanup, self._report)
-        self._cleanup.enter_context(self._off_card)
 
     def _forward(self, executor: Executor[Transformer], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._clock.start()
@@ -109,7 +107,7 @@ class Run:
         on_cards: list[Patcher] = list(self._guider.model_options.get("multigpu_clones", {}).values())
         on_cards = on_cards or [self._guider.model_patcher]
         patcher = next(patcher for patcher in on_cards if patchers.network(patcher) is network)
-        family, state, plan, placement, loras, _ = self._prepared[network]
+        family, state, plan, loader, loras, _ = self._prepared[network]
         if dtype != plan.policy.dtype:  # a wrapper has cast the input, so nothing that was planned holds
             plan = Plan(Policy.of(self._settings, patcher.load_device, dtype), {})
             if loras and plan.policy.stock_arithmetic:
@@ -117,8 +115,13 @@ class Run:
         state.loras.begin(loras, dtype)
         report = Report(features.left_out(self._settings), self._on_fallback)
         self._card_reports.append(report)
-        bring_back = self._off_card.enter_context(overrides.off_card(placement.off_card))
-        context = RunContext(patcher, plan, state, report, bring_back, len(on_cards) > 1, self._settings.attention_8bit)
+        if saved := loader.after_load():
+            report.note(f"Modulation weights stay off the card, which saves {saved / 1e9:.1f} GB.")
+        if loader.refusal:
+            report.count("memory_plan", loader.refusal)
+        context = RunContext(
+            patcher, plan, state, report, loader.bring_back, len(on_cards) > 1, self._settings.attention_8bit
+        )
         runner = family.runner(context)
         self._cleanup.callback(runner.close)
         return runner
@@ -131,8 +134,8 @@ class Run:
     def _on_fallback(self, feature: str, refusal: Refusal) -> None:
         if self._settings.strict:
             raise StrictError(_strict_message(feature, refusal))
-        if feature == BLOCK:
-            self._off_card.close()  # stock's block reads those weights at every step
+        for prepared in self._prepared.values() if feature == BLOCK else ():
+            prepared.loader.bring_all_back()  # stock's block reads those weights at every step
         if refusal not in _logged:
             _logged.add(refusal)
             LOG.warning("Qwen Fast: %s", _describe(feature, refusal))

@@ -19,10 +19,10 @@ from ..settings import KEY
 from . import overrides
 from .cloning import instance_overrides
 from .layers import INT8_LAYOUT, has_foreign_functions, has_functions, is_quantized, stored_dtype
+from .loader import loading_once
 from .memory import may_lock_pages
 from .modules import ANY_PACKAGE, child, is_own_method, is_plain, is_watched, layer_at, replaced_in
 from .patchers import is_repatched
-from .reloading import loading_once
 from .types import Layer, Patcher
 
 Encoded = tuple[Any, ...]  # the conditioning, its pooled form, and perhaps a dictionary of what goes with it

@@ -15,9 +15,8 @@ from torch import Tensor
 from . import gguf, overrides
 from .cloning import instance_overrides
 from .layers import GivenBack
-from .load_order import is_placed_by_another_pack
 from .memory import loaded_patchers
-from .patchers import PREFIX, is_repatched, lineage
+from .patchers import PREFIX, is_placed_by_another_pack, is_repatched, lineage
 from .types import Guider, Layer, Patcher
 
 KEPT_CLONES = 2

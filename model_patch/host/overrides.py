@@ -20,7 +20,7 @@
 | layer   | `cast_bias_weight`, on GGUF's          | a run                      | `casts_replaced`           |
 | guider  | `model_patcher`                        | a run                      | `sampling_with`            |
 | patcher | all but its patches, on our own clone  | a run                      | `sampling_with`            |
-| patcher | `size`                                 | a run                      | `smaller_by`               |
+| patcher | `size`                                 | one load                   | `sized`                    |
 | patcher | `model_patches_models`                 | a run                      | `loaded_with`              |
 | patcher | `load`                                 | a run                      | `load_replaced`            |
 | patcher | `partially_load`                       | a run                      | `partial_load_replaced`    |
@@ -32,7 +32,10 @@
 | encoder | `preprocess_embed`                     | one encoding               | `pictures_read_by`         |
 | encoder | `forward`, on blocks, loop, embedding  | one encoding               | `block_forwards`           |
 
-The patcher of a Qwen Fast Text Encoder's CLIP is our own clone, and keeps its `load` for good (`encoders.py`).
+Two more are not of this form. `loader/addresses.py` rearranges the layers' `_v` for a run, and `loader/load_order.py`
+marks a model's `current_weight_patches_uuid` between loads. The patcher of a Qwen Fast Text Encoder's CLIP
+is our own clone, and keeps its `load` for good (`encoders.py`).
+The first-use check also hooks and wraps linear layers (`interception.py`).
 """
 
 import logging
@@ -219,9 +222,9 @@ def known_to_be_pinned(layers: Iterable[Layer]) -> Override:
     return _overriding("_v", [(layer, (_Pinned(vars(layer)["_v_signature"]), *place[1:])) for layer, place in places])
 
 
-def smaller_by(patcher: Patcher, size: int) -> Override:
+def sized(patcher: Patcher, size: int) -> Override:
     """ComfyUI evicts other models to make room for the whole size, even for layers that will never be loaded."""
-    return _overriding("size", [(patcher, patcher.model_size() - size)])
+    return _overriding("size", [(patcher, size)])
 
 
 def loaded_with(patcher: Patcher, companions: Sequence[Patcher]) -> Override:

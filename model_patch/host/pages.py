@@ -1,19 +1,13 @@
 """Card memory that dynamic VRAM can take back between runs, while its addresses stay ours."""
 
 import sys
-from collections.abc import Sequence
 from typing import Any
-from weakref import ref
 
 import comfy.memory_management
 import torch
-from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
 
 from ...kernels.operation import ceil_div
-from ..settings import KEY
-from .memory import loaded_patchers
-from .types import Patcher
 
 PAGE = 32 * 2**20
 ADDRESSES = 4 * 2**30  # for each buffer, at the least; they cost nothing
@@ -87,29 +81,3 @@ class Pages:
 
     def rank_first(self) -> None:
         self._range.prioritize()
-
-
-def keep_before_encoders(patchers: Sequence[Patcher], pages: Sequence[Pages]) -> None:
-    """Makes the text encoders stream where there is no room, instead of evicting these models and pages.
-
-    Dynamic VRAM evicts whatever was loaded longest ago. But an encoder is read once a prompt, so keeping it saves one
-    copy to the card, and evicting blocks for it costs two. This lapses when another model is sampled.
-    What the run has held beside them, such as a prefix cache, now ranks below them too.
-    """
-    device, models, kept = patchers[0].load_device, [ref(p.model) for p in patchers], [ref(one) for one in pages]
-
-    def after_load(*_: object) -> None:
-        sampled = (other.model for other in loaded_patchers(device) if hasattr(other.model, "diffusion_model"))
-        if next(sampled, None) is not models[0]():
-            return
-        for model in models:
-            if addresses := getattr(model(), "dynamic_vbars", {}).get(device):
-                addresses.prioritize()
-        for one in filter(None, (reference() for reference in kept)):
-            one.rank_first()
-
-    after_load()
-    for encoder in loaded_patchers(device):
-        if getattr(encoder, "is_clip", False) and encoder.is_dynamic():
-            encoder.remove_callbacks_with_key(CallbacksMP.ON_LOAD, KEY)
-            encoder.add_callback_with_key(CallbacksMP.ON_LOAD, KEY, after_load)

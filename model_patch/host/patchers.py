@@ -6,13 +6,16 @@ import comfy.lora
 import comfy.model_base
 import comfy.model_patcher
 import torch
+from comfy.patcher_extension import CallbacksMP
 from torch import Tensor, nn
 
 from .layers import dequantized, is_quantized
 from .memory import loaded_patchers
+from .modules import is_own_method
 from .types import Layer, Patcher, Transformer
 
 PREFIX = "diffusion_model."
+PLACING = ("partially_load", "_load_list", "patch_weight_to_device")
 
 
 def network(patcher: Patcher) -> Transformer:
@@ -53,6 +56,20 @@ def is_patched(patcher: Patcher, name: str) -> bool:
 def is_repatched(patcher: Patcher) -> bool:
     """Whether weights can change within a run."""
     return bool(patcher.hook_patches or patcher.weight_wrapper_patches)
+
+
+def is_placed_by_another_pack(patcher: Patcher) -> bool:
+    """Block swap replaces methods of the object, or moves blocks after a load. DisTorch marks the model."""
+    methods = {name: getattr(patcher, name) for name in PLACING if hasattr(patcher, name)}
+    replaced = any(not (is_own_method(patcher, name) or _is_distorch(method)) for name, method in methods.items())
+    return (
+        replaced or hasattr(patcher.model, "_distorch_v2_meta") or bool(patcher.get_all_callbacks(CallbacksMP.ON_LOAD))
+    )
+
+
+def _is_distorch(method: object) -> bool:
+    """It wraps a method of the class for good, and passes on every model that it has not marked."""
+    return str(getattr(method, "__qualname__", "")).startswith("register_patched_safetensor_modelpatcher.")
 
 
 def swapped_names(patcher: Patcher, within: str = "") -> list[str]:

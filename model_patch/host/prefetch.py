@@ -2,7 +2,7 @@
 
 import importlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -64,6 +64,12 @@ def prefetched(sources: Sequence[Source], device: torch.device, options: Options
         yield
     finally:
         _host.prefetch_queue_pop(queue, device, None)
+
+
+def release(layers: Iterable[nn.Module]) -> None:
+    """Unpins those that a stopped forward has left prefetched, as ComfyUI would once the node has ended."""
+    if any("_prefetch" in vars(layer) for layer in layers):
+        _host.cleanup_prefetch_queues()
 
 
 def _streams(sources: Sequence[Source], device: torch.device) -> bool:

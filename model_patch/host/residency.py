@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .layers import has_functions, own_tensors
-from .types import Layer, Patcher
+from .types import Layer
 
 
 class AddressRange(Protocol):
@@ -77,15 +77,3 @@ class Pinned:
 def is_streamed(source: Source, device: torch.device) -> bool:
     with Pinned([source], device) as pinned:
         return pinned.streamed
-
-
-def was_loaded(layer: Layer) -> bool:
-    return vars(layer).get("_v_signature") is not None
-
-
-def evict(patcher: Patcher, layers: Sequence[Layer]) -> None:
-    """Dynamic VRAM cannot evict single layers, so if any of these is on the card, the whole model goes."""
-    if any(map(was_loaded, layers)):
-        patcher.partially_unload(patcher.offload_device, 1e32)
-        for layer in layers:
-            vars(layer)["_v_signature"] = None

@@ -1,6 +1,7 @@
 """Where we join ComfyUI's sampling, and how a run is cancelled."""
 
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import comfy.model_management
@@ -34,6 +35,20 @@ def wrap_forward(guider: Guider, wrapper: Callable[..., Any]) -> None:
     TorchCompileModel would trace a wrapper inside the network, so there ours goes around it.
     """
     place = WrappersMP.APPLY_MODEL if is_compiled(guider.model_patcher) else WrappersMP.DIFFUSION_MODEL
+    _wrap_innermost(guider, place, wrapper)
+
+
+@contextmanager
+def loading_wrapped(guider: Guider, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`wrapper` gets the MODEL that ComfyUI is about to load, whatever other wrappers have made of it."""
+    _wrap_innermost(guider, WrappersMP.PREPARE_SAMPLING, wrapper)
+    try:
+        yield
+    finally:
+        guider.model_options["transformer_options"]["wrappers"][WrappersMP.PREPARE_SAMPLING].pop(KEY, None)
+
+
+def _wrap_innermost(guider: Guider, place: str, wrapper: Callable[..., Any]) -> None:
     wrappers = guider.model_options["transformer_options"].setdefault("wrappers", {})
     wrappers[place] = {**wrappers.get(place, {}), KEY: [wrapper]}
 

@@ -11,8 +11,8 @@ import torch
 from ...kernels.backend import Refusal
 from ..host import patchers
 from ..host.layers import has_foreign_functions, has_functions
-from ..host.load_order import is_placed_by_another_pack
 from ..host.modules import is_touched, layer_at
+from ..host.patchers import is_placed_by_another_pack
 from ..host.types import Layer, Patcher, Transformer
 from .copies import Copies, find_copies, fit_in_ram, make_copies
 from .decision import NO_RAM, PLACED, Decision, decide

@@ -26,6 +26,7 @@ LABELS = {
     "attention": "Faster attention",
     "attention_8bit": "8-bit attention",
     "modulation": "Timestep cache",
+    "memory_plan": "Memory plan",
     "prefix_cache": "Prompt and reference cache",
     "text_encoder": "Faster text encoder",
 }

@@ -1,11 +1,10 @@
 """What stays off the card: layers that a copy stands in for, and modulation or a cache when the room is needed."""
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable
 
-from ..host import gguf, load_order, memory
-from ..host.patchers import is_repatched
-from ..host.residency import evict
+from ..host import gguf, memory
+from ..host.loader import Placement
+from ..host.patchers import is_placed_by_another_pack, is_repatched
 from ..host.types import Layer, Patcher
 from ..linear.decision import Decision
 from ..linear.formats.protocol import Role
@@ -17,15 +16,8 @@ MARGIN = GIB // 4  # for what pages are rounded up by, graphs, and the libraries
 USUAL_ENCODER = 9 * GIB  # it may not have run yet, but it will as soon as the prompt changes
 
 
-class Placement(NamedTuple):
-    off_card: tuple[Layer, ...] = ()
-    modulation_bytes: int = 0  # how much of that is modulation
-    ordered: Mapping[Layer, int] | None = None  # if they may not all fit: the others and their sizes, block by block
-
-
 def place(patcher: Patcher, plan: Plan) -> Placement:
-    """It also evicts what an earlier run left on the card."""
-    if plan.policy.stock_arithmetic or is_repatched(patcher) or load_order.is_placed_by_another_pack(patcher):
+    if plan.policy.stock_arithmetic or is_repatched(patcher) or is_placed_by_another_pack(patcher):
         return Placement()
     if not patcher.is_dynamic():
         return _place_packed(patcher, plan)
@@ -37,7 +29,6 @@ def place(patcher: Patcher, plan: Plan) -> Placement:
         # ComfyUI rounds its patches into a resident fp8 layer, and not into one that streams.
         modulation = [decision for decision in modulation if decision.lora_in_16_bits and plan.policy.mode == "8bit"]
     off_card = tuple(decision.original for decision in (*replaced, *modulation))
-    evict(patcher, off_card)
     return Placement(off_card, _size(modulation), None if fits else _in_order(decisions))
 
 
@@ -67,7 +58,7 @@ def _place_packed(patcher: Patcher, plan: Plan) -> Placement:
         if decision.format and decision.format.is_packed and decision.size and not gguf.has_baked_patch(patcher, name)
     ]
     modulation = [decision for decision in packed if decision.role is Role.MODULATION]
-    if not packed or not load_order.can_order(patcher) or _workflow_fits(patcher, patcher.model_size()):
+    if not packed or _workflow_fits(patcher, patcher.model_size()):
         return Placement()
     return Placement(tuple(decision.original for decision in modulation), _size(modulation), _in_order(packed))
 

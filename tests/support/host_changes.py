@@ -1,5 +1,7 @@
 """Ways in which a later ComfyUI might compute something else. Each changes only stock's code, and passes for it."""
 
+import inspect
+import textwrap
 import types
 
 import comfy.ldm.qwen_image.model as source
@@ -13,6 +15,16 @@ def as_comfyuis_own(function, namespace=None):
     """The function as if ComfyUI's source held it, and not another pack's."""
     namespace = namespace or vars(source)
     return types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
+
+
+def edit_source(monkeypatch, owner, name, changes):
+    function, defined = getattr(owner, name), {}
+    text = textwrap.dedent(inspect.getsource(function))
+    for old, new in changes.items():
+        assert old in text
+        text = text.replace(old, new)
+    exec(compile(text, function.__code__.co_filename, "exec"), function.__globals__, defined)
+    monkeypatch.setattr(owner, name, defined[name])
 
 
 def helper(owner, method, name, change):

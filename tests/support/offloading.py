@@ -6,8 +6,27 @@ from unittest.mock import patch
 
 import comfy.memory_management
 import comfy.model_management
+from comfy.patcher_extension import WrappersMP
 
 DYNAMIC = comfy.memory_management.aimdo_enabled
+
+
+def watching(patcher, look):
+    """The list gets what `look` returns at the end of each forward, while the layers have the run's addresses."""
+    seen = []
+
+    def watch(executor, *args, **kwargs):
+        output = executor(*args, **kwargs)
+        seen.append(look())
+        return output
+
+    patcher.remove_wrappers_with_key(WrappersMP.DIFFUSION_MODEL, "watch")
+    patcher.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "watch", watch)
+    return seen
+
+
+def was_loaded(layer):
+    return vars(layer).get("_v_signature") is not None
 
 
 @contextmanager

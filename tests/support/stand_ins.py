@@ -88,8 +88,8 @@ class AddressRange:
     def __init__(self, limit=float("inf")):
         self.limit, self.pins, self._end, self._generation = limit, 0, 0, 0
 
-    def hold(self, layer, loaded=False):
-        layer._v, self._end = (self, self._end, 1), self._end + 1
+    def hold(self, layer, loaded=False, size=1):
+        layer._v, self._end = (self, self._end, size), self._end + size
         layer._v_signature = self._signature() if loaded else None
 
     def load(self, layer):
@@ -98,6 +98,15 @@ class AddressRange:
     def evict(self):
         assert not self.pins
         self._generation += 1
+
+    def loaded_size(self):
+        return min(self._end, self.limit)
+
+    def free_memory(self, size):
+        self.evict()
+
+    def prioritize(self):
+        pass
 
     def fault(self, address, size):
         if address + size > self.limit:

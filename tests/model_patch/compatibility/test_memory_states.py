@@ -9,7 +9,7 @@ import pytest
 import torch
 from comparing import CLOSE_IN_8_BITS, MODES, assert_differs, assert_matches, follow_stock, narrow
 from kernel_cases import ON_GPU, error
-from offloading import DYNAMIC, room_for
+from offloading import DYNAMIC, room_for, watching
 from sampling import NATIVE, assert_fast_path, moded, sample, states, text
 from stock_nodes import lora_file, with_lora
 
@@ -134,7 +134,7 @@ def test_on_a_small_card_the_first_blocks_are_whole(monkeypatch, mode, format):
 
 @pytest.mark.gpu
 @dynamic_only
-def test_a_model_that_stock_has_staged_is_put_in_order_once(monkeypatch):
+def test_a_model_is_in_our_order_only_while_we_run(monkeypatch):
     def addresses():
         return [block.get_submodule(name)._v[1] for block in blocks for name in ("attn.to_q", "img_mlp.net.2")]
 
@@ -143,15 +143,35 @@ def test_a_model_that_stock_has_staged_is_put_in_order_once(monkeypatch):
     blocks, ours = stock.model.diffusion_model.transformer_blocks, moded(stock)
     sample(stock)  # on Hopper, stock's first run in a process differs from its repeats
     expected = sample(stock), sample(ours)
-    assert addresses() != sorted(addresses())
+    stocks, during = addresses(), watching(ours, addresses)
+    assert stocks != sorted(stocks)
     monkeypatch.setattr(memory, "room", lambda device: 0)
-    assert torch.equal(sample(ours), expected[1])
-    ordered = addresses()
-    assert ordered == sorted(ordered)
-    assert torch.equal(sample(stock), expected[0])
-    assert torch.equal(sample(ours), expected[1])
+    for _ in range(2):
+        for _ in range(3):
+            assert torch.equal(sample(ours), expected[1])
+            assert_fast_path(ours)
+        assert last_status(ours)["graphs"]["captures"] == 0
+        assert during[-1] == sorted(during[-1])
+        assert addresses() == stocks
+        assert torch.equal(sample(stock), expected[0])
+
+
+@pytest.mark.gpu
+@dynamic_only
+@pytest.mark.parametrize("before", ["nothing", "off", "exact"])
+def test_the_blocks_stay_on_a_card_whose_address_range_is_shorter_than_the_model(monkeypatch, before):
+    """As on a real card, whose size bounds the range. Modulation is a third of the model."""
+    expected = sample(moded(load(), "fast"))
+    monkeypatch.setattr(memory, "room", lambda device: 0)
+    with room_for(0.9):
+        stock = load()
+        if before != "nothing":
+            sample(moded(stock, before))
+        ours = moded(stock)
+        for _ in range(2):
+            assert torch.equal(sample(ours), expected)
     assert_fast_path(ours)
-    assert addresses() == ordered
+    assert last_status(ours)["graphs"]["replays"] == last_status(ours)["blocks"]["pack"]
 
 
 @pytest.mark.gpu

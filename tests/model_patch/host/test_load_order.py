@@ -8,11 +8,12 @@ import comfy.model_management
 import comfy.model_patcher
 import pytest
 import torch
-from comfy.patcher_extension import CallbacksMP
+from comfy.patcher_extension import CallbacksMP, WrappersMP
 from comparing import assert_differs, assert_matches
 from gguf_models import gguf_model, with_lora
+from host_changes import edit_source
 from kernel_cases import ON_GPU
-from sampling import assert_fast_path, moded, model, sample, states
+from sampling import BRIEF, assert_fast_path, moded, model, sample, states
 
 from qwen_fast.kernels import probes
 from qwen_fast.model_patch import preparation
@@ -34,7 +35,7 @@ TO_COME = preparation._to_come
 def _a_small_card(monkeypatch):
     """The workflow does not fit, and narrow LoRAs do. Planning launches no kernel, so a CPU may pass for a card."""
     monkeypatch.setattr(memory, "room", lambda device: 2**30)
-    monkeypatch.setattr(preparation, "_to_come", lambda card: 0)
+    monkeypatch.setattr(preparation, "_to_come", lambda state, taken: 0)
     if not ON_GPU:
         monkeypatch.setattr(probes, "native_refusal", lambda device, dtype: None)
 
@@ -64,7 +65,7 @@ def room_without(patcher, last_blocks):
 
 def load(patcher, room, mode="fast"):
     """As a run does, where ComfyUI allows the model `room` bytes. Returns what was planned."""
-    guider = SimpleNamespace(model_patcher=patcher)
+    guider = SimpleNamespace(model_patcher=patcher, model_options={"transformer_options": {}})
     with ExitStack() as run:
         (card,) = preparation.prepare(Settings(mode), guider, run, Report()).values()
         guider.model_patcher.partially_load(patcher.load_device, room - patcher.loaded_size())
@@ -143,7 +144,7 @@ def test_a_layer_with_a_baked_patch_stays_on_the_card_and_gets_it_once():
     assert layer.bias.tolist() == (before + 1).tolist()
 
 
-def as_distorch(patcher, monkeypatch):
+def as_a_wrapped_class(patcher, monkeypatch):
     original = type(patcher).partially_load
     monkeypatch.setattr(type(patcher), "partially_load", lambda *args, **kwargs: original(*args, **kwargs))
 
@@ -157,7 +158,7 @@ def as_a_filtered_list(patcher, monkeypatch):
     patcher._load_list = lambda *args, **kwargs: original(*args, **kwargs)
 
 
-every_placer = pytest.mark.parametrize("placer", [as_distorch, as_block_swap, as_a_filtered_list])
+every_placer = pytest.mark.parametrize("placer", [as_a_wrapped_class, as_block_swap, as_a_filtered_list])
 
 
 @every_placer
@@ -178,12 +179,69 @@ def test_another_packs_placement_gets_no_8_bit_copies(monkeypatch, placer):
     assert plan.decisions["transformer_blocks.1.attn.to_q"].why_16_bit is PLACED
 
 
+def register_patched_safetensor_modelpatcher(monkeypatch):
+    """What DisTorch does to ComfyUI, under this name, when any loader of its is used."""
+    original = comfy.model_patcher.ModelPatcher.partially_load
+
+    def new_partially_load(self, *args, **kwargs):
+        return original(self, *args, **kwargs)
+
+    monkeypatch.setattr(comfy.model_patcher.ModelPatcher, "partially_load", new_partially_load)
+
+
+def test_distorch_takes_only_the_models_that_it_has_marked(monkeypatch):
+    register_patched_safetensor_modelpatcher(monkeypatch)
+    plain, marked = (with_lora(gguf_model(BLOCKS, TYPES)) for _ in range(2))
+    marked.model._distorch_v2_meta = {}
+    assert load(plain, 1e32).loras
+    assert off_card(plain) == modulation(plain)
+    assert not load(marked, 1e32).loras
+    assert off_card(marked) == set()
+
+
 def allow(monkeypatch, room):
     def model_load(loaded, memory=0, **options):
         return original(loaded, room - loaded.model_loaded_memory() or 0.1, **options)
 
     original = comfy.model_management.LoadedModel.model_load
     monkeypatch.setattr(comfy.model_management.LoadedModel, "model_load", model_load)
+
+
+def loading_a_clone(executor, patcher, *args, **kwargs):
+    """As KJNodes' Model Memory Usage Factor Override does."""
+    return executor(patcher.clone(), *args, **kwargs)
+
+
+@pytest.mark.kernels
+def test_a_clone_that_another_pack_loads_is_placed_as_ours(monkeypatch):
+    ours = moded(gguf_model(BLOCKS, TYPES))
+    ours.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, "another pack", loading_a_clone)
+    allow(monkeypatch, room := room_without(ours, 1))
+    sample(ours, **BRIEF)
+    assert_fast_path(ours, graphs=False)
+    assert off_card(ours) == modulation(ours) | {key for key in linears(ours) if key[0] == BLOCKS - 1}
+    assert ours.loaded_size() <= room
+    assert "off the card" in last_status(ours)["notes"][0]
+
+
+ONE_MORE_SORT_KEY = {
+    "_load_list": {"(module_offload_mem,)": "(0, module_offload_mem)"},
+    "load": {"m, params = x": "m, params = x[1:]", "x1[1]": "x1[2]"},
+    "partially_unload": {"self._load_list()": "[entry[1:] for entry in self._load_list()]"},
+}
+
+
+@pytest.mark.kernels
+def test_a_list_with_one_more_sort_key_is_loaded_in_comfyui_s_way(monkeypatch):
+    stock, ours = gguf_model(BLOCKS, TYPES), moded(gguf_model(BLOCKS, TYPES))
+    for method, changes in ONE_MORE_SORT_KEY.items():
+        edit_source(monkeypatch, comfy.model_patcher.ModelPatcher, method, changes)
+    allow(monkeypatch, room_without(stock, 1))
+    assert_matches("fast", sample(ours, **BRIEF), sample(stock, **BRIEF))
+    assert_fast_path(ours, graphs=False)
+    assert ours.loaded_size() == stock.loaded_size() > 0
+    assert states(ours)["memory_plan"] == "fallback"
+    assert "lists layers otherwise" in json.dumps(last_status(ours))
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import pytest
 import torch
 from sampling import HEADS, moded, model, sample
 
-from qwen_fast.model_patch.host import reloading
+from qwen_fast.model_patch.host.loader import reloading
 from qwen_fast.tools.seeded import seeded_lora
 
 

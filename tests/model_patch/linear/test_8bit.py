@@ -3,6 +3,7 @@ import pytest
 import torch
 from comfy.patcher_extension import WrappersMP
 from kernel_cases import error
+from offloading import was_loaded, watching
 from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.kernels import backend
@@ -10,7 +11,6 @@ from qwen_fast.kernels.backend import Card
 from qwen_fast.kernels.formats import Format, rotate
 from qwen_fast.model_patch.host import memory
 from qwen_fast.model_patch.host.patchers import patched_weight
-from qwen_fast.model_patch.host.residency import was_loaded
 from qwen_fast.model_patch.linear import copies
 from qwen_fast.model_patch.linear.formats.dense import Dense
 from qwen_fast.model_patch.linear.formats.fp8 import Fp8
@@ -125,9 +125,10 @@ def test_a_new_seed_converts_nothing_and_the_card_holds_only_the_copy(monkeypatc
     ours = moded(stock, "8bit")
     sample(ours)
     monkeypatch.setattr(copies, "_convert", lambda *_: pytest.fail("a layer was converted again"))
+    loaded = watching(ours, lambda: was_loaded(stock.model.diffusion_model.get_submodule(LAYER)))
     sample(ours, seed=2)
     assert last_status(ours)["graphs"]["captures"] == 0
-    assert not was_loaded(stock.model.diffusion_model.get_submodule(LAYER))
+    assert set(loaded) == {False}
 
 
 @pytest.mark.gpu
@@ -141,7 +142,9 @@ def test_modulation_leaves_the_card_only_when_it_must_and_changes_no_bit(monkeyp
     expected = sample(roomy)
     assert was_loaded(roomy.model.diffusion_model.transformer_blocks[0].img_mod[1])
     monkeypatch.setattr(memory, "room", lambda device: 0)
+    blocks = tight.model.diffusion_model.transformer_blocks
+    loaded = watching(tight, lambda: any(was_loaded(block.img_mod[1]) for block in blocks))
     assert torch.equal(sample(tight), expected)
     assert_fast_path(tight)
-    assert not any(was_loaded(block.img_mod[1]) for block in tight.model.diffusion_model.transformer_blocks)
+    assert set(loaded) == {False}
     assert "off the card" in last_status(tight)["notes"][0]

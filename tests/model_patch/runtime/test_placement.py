@@ -1,12 +1,14 @@
 """What stays off the card. Without dynamic VRAM, a stand-in gives the layers their addresses."""
 
+import json
+
 import pytest
 from comfy.patcher_extension import WrappersMP
 from offloading import DYNAMIC
 from sampling import BRIEF, assert_fast_path, moded, model, sample, states
 from stand_ins import AddressRange
 
-from qwen_fast.model_patch.host import memory, staging
+from qwen_fast.model_patch.host import memory
 from qwen_fast.model_patch.host.residency import Source, is_streamed
 from qwen_fast.model_patch.status import last_status
 
@@ -23,7 +25,6 @@ def stock(monkeypatch):
     patcher = model(1)
     if not DYNAMIC:
         monkeypatch.setattr(type(patcher), "is_dynamic", lambda self: True)
-        monkeypatch.setattr(staging, "_can_order", lambda patcher: False)
         pages = AddressRange()
         for name in WATCHED:
             pages.hold(layer(patcher, name))
@@ -56,6 +57,16 @@ def test_modulation_leaves_the_card_only_when_the_rest_needs_its_room(stock, mon
     assert off_card(ours) == {"img_mod.1", "txt_mod.1"}
     assert "off the card" in last_status(ours)["notes"][0]
     assert not is_streamed(Source(layer(ours, "img_mod.1")), ours.load_device)
+
+
+def test_addresses_that_we_do_not_know_leave_the_placing_to_comfyui(stock, monkeypatch):
+    monkeypatch.setattr(memory, "room", lambda device: 0)
+    monkeypatch.setattr(layer(stock, "attn.to_q"), "_v_generation", 1, raising=False)
+    ours = moded(stock)
+    assert off_card(ours) == set()
+    assert states(ours)["memory_plan"] == "fallback"
+    assert "_v_generation" in json.dumps(last_status(ours))
+    assert not last_status(ours)["notes"]
 
 
 def test_a_hooked_layer_gets_no_copy_and_stays_on_the_card(stock, monkeypatch):

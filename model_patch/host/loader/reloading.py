@@ -4,15 +4,17 @@ Under dynamic VRAM that pass runs before every sampling, and takes 0.1 to 0.3 s 
 and uploads the smallest weights anew, so it changes nothing if the same patcher made the last one.
 """
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from . import overrides
-from .layers import is_quantized
-from .types import Patcher
+from .. import overrides
+from ..layers import is_quantized
+from ..types import Patcher
+from .contract import Contract
 
 WATCHED_MODULES = 100
 LARGEST_READ = 4096  # values
@@ -21,24 +23,18 @@ _staged: WeakKeyDictionary[Patcher, tuple[object, ...]] = WeakKeyDictionary()
 _idle: dict[type, bool] = {}  # by the patcher's class: whether a repeated pass was seen to change nothing
 
 
-def _traces(patcher: Patcher) -> tuple[object, ...]:
+def traces_of_load(patcher: Patcher) -> tuple[object, ...]:
     """Any clone's load makes new backups, which all clones share, and an unload removes them."""
-    return (
-        patcher.patches_uuid,
-        patcher.model.current_weight_patches_uuid,
-        patcher.load_device,
-        *patcher.backup.values(),
-        *(module for name, module in patcher.object_patches.items() if name.startswith("diffusion_model")),
-    )
+    return getattr(patcher.model, "current_weight_patches_uuid", None), *patcher.backup.values()
 
 
-def _is_staged(patcher: Patcher) -> bool:
-    before, now = _staged.get(patcher, ()), _traces(patcher)
+def _traces(patcher: Patcher) -> tuple[object, ...]:
+    swapped = (module for name, module in patcher.object_patches.items() if name.startswith("diffusion_model"))
+    return patcher.patches_uuid, patcher.load_device, *traces_of_load(patcher), *swapped
+
+
+def are_same(before: Sequence[object], now: Sequence[object]) -> bool:
     return len(before) == len(now) and all(a is b for a, b in zip(before, now, strict=True))
-
-
-def require_whole_load(patcher: Patcher) -> None:
-    _staged.pop(patcher, None)
 
 
 def _outline(value: object) -> object:
@@ -80,16 +76,19 @@ def loading_once(patcher: Patcher) -> overrides.Override:
     load, owner = patcher.load, type(patcher)
 
     def load_what_changed(*args: Any, **kwargs: Any) -> None:
-        unchanged = _is_staged(patcher) and not kwargs.get("dirty")
-        _staged.pop(patcher, None)
-        before = _look(patcher) if unchanged and owner not in _idle else None
-        old = [(module, dict(module._parameters)) for module in patcher.model.modules()] if before else []
-        with overrides.no_layers_to_load(patcher) if unchanged and _idle.get(owner) else nullcontext():
+        unchanged, before, old = False, None, []
+        with Contract().checked():  # without a verdict, the pass runs
+            staged = are_same(_staged.pop(patcher, ()), _traces(patcher)) and not kwargs.get("dirty")
+            if staged and owner not in _idle:
+                before, old = _look(patcher), [(module, dict(module._parameters)) for module in patcher.model.modules()]
+            unchanged = staged and _idle.get(owner, False)
+        with overrides.no_layers_to_load(patcher) if unchanged else nullcontext():
             load(*args, **kwargs)
-        if before is not None:
-            _idle[owner] = _look(patcher) == before
-            for module, parameters in old if _idle[owner] else ():  # the new ones are equal, and graphs read the old
-                module._parameters.update(parameters)
-        _staged[patcher] = _traces(patcher)
+        with Contract().checked():
+            if before is not None:
+                _idle[owner] = _look(patcher) == before
+                for module, parameters in old if _idle[owner] else ():  # the new are equal, and graphs read the old
+                    module._parameters.update(parameters)
+            _staged[patcher] = _traces(patcher)
 
     return overrides.load_replaced(patcher, load_what_changed) if overrides.can_skip_layers(patcher) else nullcontext()

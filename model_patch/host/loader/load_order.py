@@ -12,14 +12,12 @@ from typing import Any, NamedTuple
 
 import comfy.model_management
 import torch
-from comfy.patcher_extension import CallbacksMP
 from torch import nn
 
-from . import overrides
-from .modules import is_own_method
-from .types import Layer, Patcher
+from .. import overrides
+from ..types import Layer, Patcher
+from .contract import Contract, require
 
-PLACING = ("partially_load", "_load_list", "patch_weight_to_device")
 Entry = tuple[int, int, str, nn.Module, object]  # ComfyUI's sort key, the bytes, the name, the module, its parameters
 
 
@@ -29,46 +27,56 @@ class _InOurOrder(NamedTuple):
     patches_uuid: Hashable
 
 
-def is_placed_by_another_pack(patcher: Patcher) -> bool:
-    """DisTorch replaces a method of the class. Block swap replaces some on the object, or moves blocks after a load."""
-    replaced = any(hasattr(patcher, name) and not is_own_method(patcher, name) for name in PLACING)
-    marked = hasattr(patcher.model, "_distorch_v2_meta")
-    return replaced or marked or bool(patcher.get_all_callbacks(CallbacksMP.ON_LOAD))
-
-
-def can_order(patcher: Patcher) -> bool:
-    """Older ComfyUI versions sort their list by the very sizes that they add up."""
-    return hasattr(patcher, "_load_list") and "for_dynamic" in inspect.signature(patcher._load_list).parameters
-
-
 def loading_in_order(
-    patcher: Patcher, ordered: Mapping[Layer, int], off_card: Collection[Layer], spare: int
+    patcher: Patcher,
+    size: int,
+    ordered: Mapping[Layer, int],
+    off_card: Collection[Layer],
+    spare: int,
+    contract: Contract,
 ) -> overrides.Override:
     """Loads as many of `ordered`, which gives their sizes, as leave `spare` bytes of ComfyUI's allowance free.
 
-    Modules that are in neither collection come first. `patcher.model_size()` must not count `off_card`.
+    Modules that are in neither collection come first. `size` is the whole model's.
     """
     partially_load, load = patcher.partially_load, patcher.load
-    layers, unlisted = [*ordered, *off_card], patcher.model_size() - sum(ordered.values())
+    layers = [*ordered, *off_card]
+    unlisted = size - sum(ordered.values()) - sum(layer.weight.nbytes for layer in off_card)
 
     def load_what_fits(device: torch.device, extra_memory: float = 0, **options: Any) -> object:
-        room = patcher.loaded_size() + extra_memory - spare - unlisted
-        if room < 0:
-            return partially_load(device, extra_memory, **options)
-        left_out = set(layers[sum(total <= room for total in accumulate(ordered.values())) :])
+        allowance = patcher.loaded_size() + extra_memory
+        room = allowance - spare - unlisted
+        if room >= 0 and contract.refusal is None:
+            left_out = set(layers[sum(total <= room for total in accumulate(ordered.values())) :])
+            with contract.checked():
+                return load_without(left_out, device, options)
+        with overrides.sized(patcher, size):
+            return partially_load(device, allowance - patcher.loaded_size(), **options)
 
+    def load_without(left_out: set[Layer], device: torch.device, options: dict[str, Any]) -> object:
         def load_the_rest(*_: object, **how: Any) -> None:
-            if not (_has_own_weights(patcher) and all(map(_is_loaded, set(_weighted(patcher)) - left_out))):
-                entries, allowance = _arranged(patcher._load_list(), left_out)
+            if not (_has_own_weights(patcher) and all(map(is_loaded, set(_weighted(patcher)) - left_out))):
+                entries, allowance = _arranged(_entries(patcher), left_out)
                 with overrides.only_listed(patcher, entries), overrides.left_in_the_file(patcher):
                     load(device, **how | {"lowvram_model_memory": allowance, "full_load": False})
 
         with _claiming_the_weights(patcher), overrides.load_replaced(patcher, load_the_rest):
             if _has_own_weights(patcher):
-                _unload(patcher, {layer for layer in left_out if _is_loaded(layer)})
-            return partially_load(device, 1, **options)  # any room at all leads it to `load`
+                _unload(patcher, {layer for layer in left_out if is_loaded(layer)})
+            loaded = partially_load(device, 1, **options)  # any room at all leads it to `load`
+            require(all(is_loaded(layer) != (layer in left_out) for layer in layers), "it chose other layers")
+        return loaded
 
     return overrides.partial_load_replaced(patcher, load_what_fits)
+
+
+def _entries(patcher: Patcher) -> list[Entry]:
+    entries = patcher._load_list()
+    kinds = (int, int, str, nn.Module, object)
+    known = all(len(entry) == len(kinds) and all(map(isinstance, entry, kinds)) for entry in entries)
+    # Older versions sort their list by the very sizes that they add up.
+    require(known and "for_dynamic" in inspect.signature(patcher._load_list).parameters, "it lists layers otherwise")
+    return entries
 
 
 @contextmanager
@@ -96,13 +104,13 @@ def _weighted(patcher: Patcher) -> list[Layer]:
     return [module for module in patcher.model.modules() if any(p is not None for p in module._parameters.values())]
 
 
-def _is_loaded(layer: Layer) -> bool:
+def is_loaded(layer: Layer) -> bool:
     return bool(vars(layer).get("comfy_patched_weights"))
 
 
 def _unload(patcher: Patcher, layers: Collection[Layer]) -> None:
     if layers:
-        with overrides.only_listed(patcher, [entry for entry in patcher._load_list() if entry[3] in layers]):
+        with overrides.only_listed(patcher, [entry for entry in _entries(patcher) if entry[3] in layers]):
             patcher.partially_unload(patcher.offload_device, 1e32)
 
 

@@ -1,0 +1,99 @@
+"""Gives a model's layers their addresses block by block, for the length of a run.
+
+Dynamic VRAM keeps the lowest addresses on the card, and hands those to the largest layers. On a small card every block
+would so stream its attention layers, and none could replay a graph. A model has no more addresses than the card has
+memory, so we only rearrange those that ComfyUI gave out. After the run it finds them as it left them.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from ....kernels.operation import round_up
+from .. import prefetch
+from ..types import BaseModel, Layer, Patcher
+from .contract import require
+from .reloading import are_same, traces_of_load
+
+Place = tuple[Any, int, int]  # ComfyUI's `_v`: the model's address range, an address in it, and a size
+CONTENTS = ("_v_signature", "_v_weight", "_v_bias")  # by which ComfyUI knows that a layer's pages hold its weights
+ALIGNMENT = 4096  # a multiple of ComfyUI's
+
+
+class _Left(NamedTuple):
+    """What the last run left in the pages."""
+
+    layout: Hashable
+    load: tuple[object, ...]
+    contents: list[dict[str, object]]
+
+
+_left: WeakKeyDictionary[BaseModel, _Left] = WeakKeyDictionary()
+
+
+class Addresses:
+    """Made before the run's load, which would hide that another has come since our last."""
+
+    def __init__(self, patcher: Patcher) -> None:
+        self._patcher, left = patcher, _left.pop(patcher.model, None)
+        self._left = left if left and are_same(left.load, traces_of_load(patcher)) else None
+
+    @contextmanager
+    def rearranged(self, last: Sequence[Layer]) -> Iterator[None]:
+        """`last` get the highest addresses, in their order. The other layers keep ComfyUI's order."""
+        model = self._patcher.model
+        stocks: dict[Layer, Place] = {layer: vars(layer)["_v"] for layer in model.modules() if "_v" in vars(layer)}
+        pages = _range_of(stocks)
+        ours = _rearranged(stocks, last)
+        places = tuple((id(layer), *place[1:]) for layer, place in ours.items())
+        left = self._left
+        if left and left.layout == (model.current_weight_patches_uuid, places) and not any(map(_was_filled, stocks)):
+            contents = left.contents
+        else:
+            contents = [{} for _ in ours]
+            pages.free_memory(pages.loaded_size())
+            pages.prioritize()  # which also lifts the ceiling that freeing has set
+        for (layer, place), held in zip(ours.items(), contents, strict=True):
+            _move(layer, place, held)
+        try:
+            yield
+        finally:
+            prefetch.release(ours)  # or ComfyUI would later unpin other addresses than it pinned
+            contents = [_move(layer, stocks[layer], {}) for layer in ours]
+            _left[model] = _Left((model.current_weight_patches_uuid, places), traces_of_load(self._patcher), contents)
+
+
+def _range_of(places: dict[Layer, Place]) -> Any:
+    require(places, "its layers have no addresses")
+    names = {name for layer in places for name in vars(layer) if name.startswith("_v_")}
+    require("_v_signature" in names and names <= set(CONTENTS), f"its layers have {', '.join(sorted(names))}")
+    ranges = {pages for pages, _, _ in places.values()}
+    require(len(ranges) == 1, "its layers have addresses in several ranges")
+    return ranges.pop()
+
+
+def _rearranged(stocks: dict[Layer, Place], last: Sequence[Layer]) -> dict[Layer, Place]:
+    """Each layer keeps the room that it has up to the next, and so its alignment."""
+    layers = sorted(stocks, key=lambda layer: stocks[layer][1])
+    room = {layer: stocks[after][1] - stocks[layer][1] for layer, after in pairwise(layers)}
+    pages, _, size = stocks[layers[-1]]
+    room[layers[-1]] = round_up(size, ALIGNMENT)
+    require(all(room[layer] >= stocks[layer][2] for layer in layers), "its layers share addresses")
+    rank, first = {layer: rank for rank, layer in enumerate(last)}, stocks[layers[0]][1]
+    layers.sort(key=lambda layer: rank.get(layer, -1))
+    starts = accumulate((room[layer] for layer in layers), initial=first)
+    return {layer: (pages, start, stocks[layer][2]) for layer, start in zip(layers, starts, strict=False)}
+
+
+def _was_filled(layer: Layer) -> bool:
+    return any(vars(layer).get(name) is not None for name in CONTENTS)
+
+
+def _move(layer: Layer, place: Place, contents: dict[str, object]) -> dict[str, object]:
+    """Returns what it held at its old place."""
+    attributes = vars(layer)
+    old = {name: attributes.pop(name) for name in CONTENTS if name in attributes}
+    attributes.update({"_v": place, "_v_signature": None} | contents)
+    return old

@@ -1,0 +1,36 @@
+"""What happens when ComfyUI's loader is not as we assume: it does its ordinary work, and the status says so."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ....kernels.backend import Refusal, is_out_of_memory
+from ..sampling import is_cancel
+from ..version import UPDATE_BOTH
+
+
+class UnknownLoaderError(Exception):
+    """Says what is not as we assume."""
+
+
+def require(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise UnknownLoaderError(otherwise)
+
+
+class Contract:
+    """For one run of one model."""
+
+    def __init__(self) -> None:
+        self.refusal: Refusal | None = None
+
+    @contextmanager
+    def checked(self) -> Iterator[None]:
+        """An error inside is kept as the refusal, and what follows the `with` block runs."""
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error) or is_cancel(error):
+                raise
+            cause = str(error) if isinstance(error, UnknownLoaderError) else repr(error)
+            reason = f"ComfyUI's loader is not as Qwen Fast knows it ({cause}), so it loads the model in its own way"
+            self.refusal = self.refusal or Refusal(reason, UPDATE_BOTH)
