@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...kernels.attention import attention
-from ...kernels.backend import card, device_refusal
+from ...kernels.backend import Refusal, card, device_refusal
 from ...kernels.formats import Format, Quantized, Weight
 from ...kernels.gemm_8bit import gemm_8bit
 from ...kernels.norm_modulate import norm_modulate
@@ -20,8 +20,11 @@ from ...kernels.residual_gate import Gated, residual_gate
 from ...kernels.swiglu import swiglu
 from ...kernels.text_linear import text_linear, text_qkv
 from ...kernels.upcast import upcast
+from ...model_patch.host.attention import int8_attention
 
 ROWS, TEXT_ROWS, WIDTH, HIDDEN, HEADS = 4096, 64, 3072, 12288, 24
+WIDTH_21 = 4096
+BACKENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION)
 OPERAND_SETS = 4  # taken in turn, so that the L2 cache does not serve them
 ROUNDS = 5
 Call = Callable[[], object]
@@ -101,7 +104,7 @@ def _products() -> Iterator[Case]:
         )
     if card(x.device).hopper:
         q, k, v, out = _noise(4, 1, ROWS + TEXT_ROWS, WIDTH)
-        for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
+        for backend in BACKENDS:
             yield Case(
                 "attention",
                 partial(attention.native, q, k, v, HEADS, out),
@@ -110,11 +113,25 @@ def _products() -> Iterator[Case]:
             )
 
 
+def _attention_in_8_bits() -> Iterator[Case]:
+    """At 2.1's shapes. It rounds its operands to int8 at each call, and that is in its time."""
+    kernel = int8_attention(torch.device("cuda"))
+    if isinstance(kernel, Refusal):
+        return
+    for references in (0, 2):
+        q, (k, v) = _noise(1, ROWS, WIDTH_21), _noise(2, 1, TEXT_ROWS + (1 + references) * ROWS, WIDTH_21)
+        for backend in BACKENDS:
+            ours, other = partial(kernel, *map(_by_head, (q, k, v))), partial(_sdpa, backend, q, k, v)
+            yield Case(f"int8 attention, {references} references", ours, other, backend.name.lower())
+
+
+def _by_head(x: Tensor) -> Tensor:
+    return x.unflatten(-1, (-1, WIDTH // HEADS)).transpose(1, 2)
+
+
 def _sdpa(backend: SDPBackend, *operands: Tensor) -> Tensor:
     with sdpa_kernel(backend):
-        return torch.nn.functional.scaled_dot_product_attention(
-            *(x.unflatten(-1, (HEADS, -1)).transpose(1, 2) for x in operands)
-        )
+        return torch.nn.functional.scaled_dot_product_attention(*map(_by_head, operands))
 
 
 def _microseconds(calls: list[Call]) -> float:
@@ -140,7 +157,7 @@ def report() -> list[dict[str, Any]]:
     source, target = _noise(2, 2**28)
     bandwidth = 2 * source.nbytes / _microseconds([partial(target.copy_, source)])
     records = []
-    for group in (_rowwise, _text, _products):
+    for group in (_rowwise, _text, _products, _attention_in_8_bits):
         for cases in zip(*(group() for _ in range(OPERAND_SETS)), strict=True):
             ours, other = _microseconds([case.ours for case in cases]), _microseconds([case.other for case in cases])
             name, _, _, against, moved = cases[0]

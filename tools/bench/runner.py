@@ -4,12 +4,12 @@ import dataclasses
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..host import gguf_loader_path
+from ..host import GIB, gguf_loader_path
 from ..recipe import FULL_BLOCKS
 from ..server import Server
 from ..server.client import DEFAULT_TIMEOUT, Result, ServerError
@@ -32,7 +32,7 @@ class Bench:
     Modules that import torch are imported late, so that they load while the server does.
     """
 
-    _source: tuple[str | Path, str, bool] | None  # the file that the server has loaded, its loader, whether compiled
+    _source: Hashable  # the file that the server has loaded, and how
     _paged_in: tuple[bool, float | None] | None  # the LoRA and cap with which the weights last went to the card
     _warm: Row | None
 
@@ -154,9 +154,8 @@ class Bench:
             self._lora = self.server.add_model("loras", self._files.lora())
         if self._card is None:
             self._card = self._meet_server()
-        if row.cap not in (None, self._cap):
-            self._release(row, unload=True)
         self._set_cap(row.cap)
+        self.server.client.post("/helpers/address_range", {"bytes": row.cap and int(row.cap * GIB)})
         if self._paged_in != (row.lora, row.cap) and column.loader == "UNETLoader" and not column.compiled:
             flow, model = self._model(dataclasses.replace(row, column="stock"))
             flow.sink(add_sampling(flow, COLUMNS["stock"], model, PAGE_IN, PAGE_IN.tokens, next(self._seeds)))
@@ -167,7 +166,7 @@ class Bench:
 
     def _use_file(self, row: Row) -> None:
         column = COLUMNS[row.column]
-        source = (row.file, column.loader, column.compiled)
+        source = (row.file, column.loader, column.compiled, row.cap)  # a model keeps its first load's address range
         if source == self._source:
             return
         if self._source is not None:
@@ -200,9 +199,9 @@ class Bench:
             self._card.cap(cap)
             self._cap = cap
 
-    def _release(self, row: Row, unload: bool = False) -> None:
+    def _release(self, row: Row) -> None:
         flow, model = self._model(row)
-        flow.add("release", "ReleaseMemory", model=model, unload=unload)
+        flow.add("release", "ReleaseMemory", model=model)
         self._run(flow)
 
     def _warm_up(self, row: Row) -> Result:
