@@ -14,6 +14,9 @@ class Prompt:
         self.id, self._graph = prompt_id, graph
         self._signatures: dict[str, str] = {}
 
+    def nodes(self) -> set[str]:
+        return set(self._graph.all_node_ids())
+
     def class_name(self, node: str) -> str:
         return str(self._graph.get_node(node)["class_type"])
 
@@ -82,6 +85,20 @@ def caller() -> Caller | None:
         return Caller(Prompt(context.prompt_id, graph), context.node_id, context.list_index or 0)
     except (ImportError, AttributeError):
         return None
+
+
+def uses_only_fast_vaes() -> bool:
+    """Whether the running prompt has a VAE, and each node takes its own straight from Qwen Fast VAE, in `fast`.
+
+    The prompt is asked, since that node may not have run by the time of sampling.
+    """
+    if (here := caller()) is None:
+        return False
+    prompt = here.prompt
+    ours = {node for node in prompt.nodes() if prompt.class_name(node) == "QwenFastVAE"}
+    fast = {node for node in ours if prompt.inputs(node).get("precision", "fast") == "fast"}
+    taken = {prompt.sources(node).get("vae") for node in prompt.nodes() - ours} - {None}
+    return bool(taken) and taken <= fast
 
 
 def tell_client(event: str, message: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from ..host import gguf, memory
 from ..host.loader import Placement
 from ..host.patchers import is_placed_by_another_pack, is_repatched
+from ..host.prompt import uses_only_fast_vaes
 from ..host.types import Layer, Patcher
 from ..linear.decision import Decision
 from ..linear.formats.protocol import Role
@@ -12,6 +13,7 @@ from ..linear.plan import Plan
 
 GIB = 2**30
 WORKING_MEMORY = 6 * GIB  # the VAE's at the model's usual sizes, which is more than ours, and LoRAs and tables
+WORKING_MEMORY_WITH_FAST_VAE = 3 * GIB  # which needs about as much as our forward
 MARGIN = GIB // 4  # for what pages are rounded up by, graphs, and the libraries' workspaces
 USUAL_ENCODER = 9 * GIB  # it may not have run yet, but it will as soon as the prompt changes
 
@@ -69,7 +71,8 @@ def _in_order(decisions: Iterable[Decision]) -> dict[Layer, int]:
 
 def _workflow_fits(patcher: Patcher, weights: int) -> bool:
     others = max(memory.others_in_workflow(patcher), USUAL_ENCODER)
-    return weights + others + WORKING_MEMORY < memory.room(patcher.load_device)
+    working = WORKING_MEMORY_WITH_FAST_VAE if uses_only_fast_vaes() else WORKING_MEMORY
+    return weights + others + working < memory.room(patcher.load_device)
 
 
 def _size(decisions: Iterable[Decision]) -> int:
