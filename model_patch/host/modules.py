@@ -1,6 +1,5 @@
 """Finds what other node packs have changed in a model, which a fast path would run past without a word."""
 
-import functools
 import sys
 from collections.abc import Callable, Collection, Iterable
 from types import FunctionType, ModuleType
@@ -39,10 +38,13 @@ def helper_of(module: nn.Module, name: str) -> Callable[..., Any]:
     return helper
 
 
-@functools.cache
 def _is_own_function(cls: type, name: str, function: object) -> bool:
+    """Not cached: another pack's function may hold the model, which the cache would then keep alive."""
     source = getattr(function, "__globals__", {}).get("__name__")  # `functools.wraps` cannot disguise this
-    return any(vars(base).get(name) is function and base.__module__ == source for base in cls.__mro__)
+    for base in cls.__mro__:  # noqa: SIM110 (three times as fast as `any`, and asked of every module)
+        if base.__module__ == source and vars(base).get(name) is function:
+            return True
+    return False
 
 
 def is_own_method(owner: object, name: str, method: Any = None) -> bool:
