@@ -22,6 +22,7 @@ TRITON_FOR_TORCH: dict[Version, Version] = {
     (2, 12): (3, 7),
     (2, 13): (3, 7),
     (2, 14): (3, 8),
+    (2, 15): (3, 9),
 }
 UPDATE = "Update Qwen Fast. If this stays, report it with the page /qwen_fast/status of your ComfyUI."
 WINDOWS = sys.platform == "win32"

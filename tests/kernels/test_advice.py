@@ -56,7 +56,7 @@ def refusal_for(error):
         (PORTABLE, "2.8.0+cu129", r': .\python_embeded\python.exe -m pip install -U "triton-windows==3.4.*"'),
         (DESKTOP, "2.14.1", r': & "~\ComfyUI\.venv\Scripts\python.exe" -m pip install -U "triton-windows==3.8.*"'),
         ("/home/ann/my venv/python", "2.11.0a0", """: ~/'my venv/python' -m pip install -U "triton==3.6.*\""""),
-        ("/home/anna/python", "3.0.0", ': /home/anna/python -m pip install -U "triton>=3.8"'),
+        ("/home/anna/python", "3.0.0", ': /home/anna/python -m pip install -U "triton>=3.9"'),
         (PORTABLE, "2.7.1", "Update PyTorch to 2.8 or newer, and triton-windows with it."),
     ],
 )
