@@ -21,10 +21,11 @@ class Eager(Generic[P]):
 
     function: Callable[P, None]
     allocates: bool
+    calls_cublas: bool = False  # which, from PyTorch 2.15 on, allocates a workspace
 
 
-def eager(*, allocates: bool) -> Callable[[Callable[P, None]], Eager[P]]:
-    return lambda function: Eager(function, allocates)
+def eager(*, allocates: bool, calls_cublas: bool = False) -> Callable[[Callable[P, None]], Eager[P]]:
+    return lambda function: Eager(function, allocates, calls_cublas)
 
 
 @dataclass(frozen=True)

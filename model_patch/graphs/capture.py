@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import os
 import sys
 import traceback
 import warnings
@@ -10,12 +11,24 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from ...kernels.advice import minor_version
+
+KEEP_WORKSPACES = "TORCH_CUBLAS_WORKSPACE_CACHE"
+
 # These are reused, as PyTorch keeps a cuBLAS workspace of up to 33 MiB for each stream that it has seen.
 _idle_streams: dict[torch.device, list[torch.cuda.Stream]] = {}
 
 
 class CaptureError(RuntimeError):
     pass
+
+
+def cublas_allocates() -> bool:
+    """Up to 2.14 PyTorch keeps a cuBLAS workspace for each stream. Later ones allocate it for each call, by default.
+
+    We leave that default alone, as it also sets the size of cuBLASLt's workspace, which can change stock's bits.
+    """
+    return minor_version(torch.__version__) >= (2, 15) and os.environ.get(KEEP_WORKSPACES) != "1"
 
 
 class Recorder:
@@ -35,14 +48,18 @@ class Recorder:
         self._graphs: list[torch.cuda.CUDAGraph] = []
         with torch.inference_mode(False):
             self._squares = torch.zeros(2, 64, 64, device=device, dtype=torch.float16).unbind()
-        self.has_its_workspace()  # cuBLAS has to allocate it outside a capture
+        self._allocates_to_multiply()  # cuBLAS has to set itself up outside a capture
         self._stream.synchronize()
 
     def has_its_workspace(self) -> bool:
         """Whether cuBLAS's workspace for our stream is still the one that the graphs point at.
 
         PyTorch owns it, and frees it when any code asks. The next product on the stream then allocates another.
+        A workspace that was allocated in a capture belongs to the graphs, and cannot be lost.
         """
+        return cublas_allocates() or not self._allocates_to_multiply()
+
+    def _allocates_to_multiply(self) -> bool:
         (square, out), current = self._squares, torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         with _no_collection(), torch.cuda.stream(self._stream):
@@ -51,7 +68,7 @@ class Recorder:
             torch.mm(square, square, out=out)
             allocated = torch.cuda.memory_allocated(self._device) > before
         current.wait_stream(self._stream)
-        return not allocated
+        return allocated
 
     def record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """`torch.cuda.graph` is not used because it synchronises and empties the allocator's cache each time."""
@@ -114,8 +131,9 @@ def free_workspaces() -> None:
     """Gives back those of closed recorders. PyTorch can only free every stream's, and allocates each anew when needed.
 
     A graph cannot do that, so nothing is freed while any graph lives, whichever node pack has recorded it.
+    Nor is it where there are several cards, since another card's thread may be about to launch a product.
     """
-    if any(_idle_streams.values()) and not _any_graph_lives():
+    if any(_idle_streams.values()) and torch.cuda.device_count() == 1 and not _any_graph_lives():
         torch._C._cuda_clearCublasWorkspaces()
 
 

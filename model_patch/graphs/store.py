@@ -12,7 +12,7 @@ from ..host.overrides import known_to_be_pinned
 from ..host.residency import Pinned, Source
 from ..report.counters import Report, Tally
 from .arena import Arena
-from .capture import CaptureError, Recorder
+from .capture import KEEP_WORKSPACES, CaptureError, Recorder, cublas_allocates
 
 KEPT = 1920  # graphs carried into a new run: the 20B model at eight picture sizes, with two lengths of text
 MOST = 2880
@@ -22,6 +22,10 @@ STREAMED = Refusal(
 )
 CROWDED = Refusal(
     "too little VRAM is free to capture PyTorch's own operations safely", "Use mode fast with native_kernels on."
+)
+NO_WORKSPACE = Refusal(
+    "too little VRAM is free to capture cuBLAS's products safely, as this PyTorch allocates memory for each",
+    f"Start ComfyUI with the environment variable {KEEP_WORKSPACES}=1.",
 )
 FULL = Refusal(f"this run has more shapes than {MOST} graphs can cover")
 
@@ -51,6 +55,7 @@ class _Rehearsal(NamedTuple):
     """What a stage did when it ran eagerly."""
 
     allocates: bool
+    calls_cublas: bool
     buffers: Mapping[str, int]
 
 
@@ -90,7 +95,8 @@ class GraphStore:
         with caller.ops.tracing() as steps, caller.arena.listing() as buffers:
             work()
         if not pinned.streamed:  # streamed weights may take another path, and so be no rehearsal for a capture
-            self._rehearsals[key] = _Rehearsal(any(step.allocates for step in steps), buffers)
+            allocates, calls_cublas = any(step.allocates for step in steps), any(step.calls_cublas for step in steps)
+            self._rehearsals[key] = _Rehearsal(allocates, calls_cublas, buffers)
         return Outcome(refusal=refusal)
 
     def _replay(self, key: Hashable, caller: Caller) -> bool:
@@ -105,12 +111,14 @@ class GraphStore:
     def _capture(self, key: Hashable, addresses: Hashable, work: Callable[[], None], caller: Caller) -> Refusal | None:
         if len(self._graphs) >= MOST:
             return FULL
+        rehearsal = self._rehearsals[key]
         # When an allocation finds no room, dynamic VRAM evicts weights, and that breaks a capture.
-        if self._rehearsals[key].allocates and not caller.has_room_to_allocate():
-            return CROWDED
-        caller.arena.hold(self._rehearsals[key].buffers)
+        needs_room = rehearsal.allocates or (rehearsal.calls_cublas and cublas_allocates())
+        if needs_room and not caller.has_room_to_allocate():
+            return CROWDED if rehearsal.allocates else NO_WORKSPACE
+        caller.arena.hold(rehearsal.buffers)
         self._recorder = self._recorder or Recorder(self._device)
-        self._may_branch = not self._rehearsals[key].allocates
+        self._may_branch = not rehearsal.allocates  # a branch never calls cuBLAS
         try:
             with caller.report.withheld() as tally, caller.arena.frozen(), caller.arena.listing() as buffers:
                 self._graphs[key, addresses] = _Graph(self._recorder.record(work), tally, buffers)

@@ -110,7 +110,7 @@ def _in_16_bits(product: Product) -> Tensor:
     return (rotate(x.widened()) if x.format is Format.ROTATED_INT8 else x.widened()).to(product.out.dtype)
 
 
-@eager(allocates=False)
+@eager(allocates=False, calls_cublas=True)
 def _addmm(rows: Tensor, weight: Weight, out: Tensor) -> None:
     if weight.bias is None:
         torch.mm(rows, weight.data.T, out=out)
@@ -118,7 +118,7 @@ def _addmm(rows: Tensor, weight: Weight, out: Tensor) -> None:
         torch.addmm(weight.bias, rows, weight.data.T, out=out)
 
 
-@eager(allocates=False)
+@eager(allocates=False, calls_cublas=True)
 def _addmm_gelu(x: Tensor, matrix: Tensor, bias: Tensor, out: Tensor) -> None:
     torch._addmm_activation(bias, x.flatten(0, 1), matrix.T, use_gelu=True, out=out.flatten(0, 1))
 

@@ -43,6 +43,6 @@ class WeightOnlyInt8(ComfyLayer):
         multiply_in_16_bits(matmuls, product, layer, matmuls.widened(product, weight))
 
 
-@eager(allocates=False)
+@eager(allocates=False, calls_cublas=True)
 def _rotate(x: Tensor, rotation: Tensor, out: Tensor) -> None:
     torch.mm(x.view(-1, len(rotation)), rotation, out=out.view(-1, len(rotation)))

@@ -9,13 +9,14 @@ import torch
 from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.model_patch.graphs import buffer, store
-from qwen_fast.model_patch.graphs.capture import Recorder
+from qwen_fast.model_patch.graphs.capture import Recorder, cublas_allocates
 from qwen_fast.model_patch.qwen_image import block
 from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MODULATION, seeded_lora
 
 pytestmark = pytest.mark.gpu
+keeps_workspaces = pytest.mark.skipif(cublas_allocates(), reason="this PyTorch keeps no cuBLAS workspaces")
 
 
 def state(patcher):
@@ -163,6 +164,7 @@ def test_norm_weights_of_another_type_stay_on_kernels_and_graphs():
     assert_fast_path(ours)
 
 
+@keeps_workspaces
 @pytest.mark.parametrize("mode", ["exact", "fast"])
 def test_graphs_are_recorded_anew_when_pytorch_frees_the_cublas_workspace(mode):
     ours, job = moded(model(), mode), {"size": (512, 512)}
@@ -176,6 +178,8 @@ def test_graphs_are_recorded_anew_when_pytorch_frees_the_cublas_workspace(mode):
     assert last_status(ours)["graphs"]["captures"] == 0
 
 
+@keeps_workspaces
+@pytest.mark.skipif(torch.cuda.device_count() > 1, reason="with several cards they are never freed")
 @pytest.mark.parametrize("foreign_graph", [False, True])
 def test_unloading_frees_cublas_workspaces_unless_a_graph_may_point_at_one(foreign_graph):
     ours, other_pack = moded(model()), Recorder(torch.device("cuda", 0))

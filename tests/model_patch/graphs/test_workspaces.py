@@ -1,0 +1,56 @@
+"""cuBLAS's workspaces, on PyTorch releases and with numbers of cards that this machine need not have."""
+
+import pytest
+import stand_ins
+import torch
+
+from qwen_fast.kernels.dispatch import Dispatcher
+from qwen_fast.kernels.formats import Weight
+from qwen_fast.model_patch.graphs import capture, store
+from qwen_fast.model_patch.graphs.arena import Arena
+from qwen_fast.model_patch.linear.matmul import Matmuls, Product
+from qwen_fast.model_patch.report.counters import Report
+
+CPU = torch.device("cpu")
+
+
+class Caller:
+    def __init__(self, room):
+        self.report, self.graphs, self.has_room_to_allocate = Report(), store.GraphStore(CPU), lambda: room
+        self.ops, self.arena = Dispatcher(self.report, {}), Arena(CPU, self.graphs.drop)
+
+    def multiply(self):
+        product = Product(torch.ones(1, 2, 2), torch.empty(1, 2, 2), False, None, False)
+        Matmuls(self.ops, self.report, self.arena, False).in_16_bits(product, Weight(torch.ones(2, 2)))
+
+
+@pytest.mark.parametrize(
+    ("version", "setting", "room", "captured"),
+    [
+        ("2.14.1", "", False, True),
+        ("2.15.0", "", False, False),
+        ("2.15.0", "", True, True),
+        ("2.16.0", "1", False, True),
+    ],
+)
+def test_a_product_that_allocates_its_workspace_needs_room(monkeypatch, version, setting, room, captured):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(store, "Recorder", stand_ins.Recorder)
+    caller = Caller(room)
+    caller.graphs.run("key", [], caller.multiply, caller)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", setting)
+    outcome = caller.graphs.run("key", [], caller.multiply, caller)
+    assert outcome.captured == captured
+    assert captured or "TORCH_CUBLAS_WORKSPACE_CACHE=1" in outcome.refusal.fix
+
+
+@pytest.mark.parametrize(("cards", "calls"), [(1, 1), (2, 0)])
+def test_they_are_freed_only_where_no_other_card_can_be_using_one(monkeypatch, cards, calls):
+    freed = []
+    monkeypatch.setattr(capture, "_idle_streams", {CPU: [object()]})
+    monkeypatch.setattr(capture, "_any_graph_lives", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: freed.append(1), raising=False)
+    capture.free_workspaces()
+    assert len(freed) == calls
