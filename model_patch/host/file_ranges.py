@@ -2,6 +2,13 @@
 
 from torch import Tensor
 
+FILE_RANGE = "_comfy_tensor_file_slice"
+
+
+def is_read_from_file(tensor: Tensor) -> bool:
+    """Such a tensor is mapped read-only."""
+    return hasattr(tensor.untyped_storage(), FILE_RANGE)
+
 
 def with_own_storage(view: Tensor) -> Tensor:
     """The same memory, as a tensor that fills its storage.
@@ -13,7 +20,7 @@ def with_own_storage(view: Tensor) -> Tensor:
     start = int(view.storage_offset()) * view.element_size()
     storage = parent[start : start + view.nbytes]
     notes = dict(vars(parent))  # Among them, the references that keep the file mapped.
-    if (file_range := notes.get("_comfy_tensor_file_slice")) is not None:
-        notes["_comfy_tensor_file_slice"] = file_range._replace(offset=file_range.offset + start, size=view.nbytes)
+    if (file_range := notes.get(FILE_RANGE)) is not None:
+        notes[FILE_RANGE] = file_range._replace(offset=file_range.offset + start, size=view.nbytes)
     vars(storage).update(notes)
     return view.new_empty(0).set_(storage, 0, view.shape, view.stride())

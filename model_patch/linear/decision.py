@@ -50,6 +50,7 @@ class Decision:
     why_16_bit: Refusal | None = None  # though the mode asks for 8
     wants_copy: Format | None = None  # the format of a copy that would serve the mode better
     rounds_to_8_bits: bool = False  # we or stock do, so the two may differ by that much
+    patch_is_rounded: bool = False  # into its 8-bit weight, on some calls or all
     lora_in_16_bits: bool = False  # while it streams, its LoRA is not rounded into the 8-bit weight
     lora: LowRank | None = None  # beside the weight, where ComfyUI does not add it
 
@@ -109,7 +110,8 @@ def decide(policy: Policy, layer: Layer, role: Role, patched: bool, dynamic: boo
     pays = eight_bit or role is Role.MODULATION or (role is Role.TEXT_QKV and policy.fuse_text_qkv)
     rounds = bool(input_format or format.stock_input or patch_is_rounded)
     size = format.size(layer)
-    decision = Decision(layer, role, format, size, few_rows=pays and not role.many_rows, rounds_to_8_bits=rounds)
+    decision = Decision(layer, role, format, size, few_rows=pays and not role.many_rows)
+    decision = replace(decision, rounds_to_8_bits=rounds, patch_is_rounded=patch_is_rounded)
     if needs_copy:
         wants_copy = None if layer.in_features % ROTATION_GROUP else input_format
         return replace(decision, wants_copy=wants_copy, why_16_bit=REPATCHED if wanted else None)

@@ -81,7 +81,8 @@ def _in_pieces(
 ) -> list[tuple[Tensor | Quantized, Tensor]]:
     """The MLP is four times as wide as the stream, so a large job goes through it in pieces. Stock's takes it whole."""
     batch, rows, _ = out.shape
-    if batch * rows <= MOST_MLP_ROWS or context.policy.stock_arithmetic or why_called(layers.after_attention):
+    as_stock = context.policy.stock_arithmetic or context.is_checking
+    if batch * rows <= MOST_MLP_ROWS or as_stock or why_called(layers.after_attention):
         return [(x, out)]
     step = ceil_div(rows, ceil_div(rows, PIECE_ROWS))
     spans = [(slice(item, item + 1), slice(top, top + step)) for item in range(batch) for top in range(0, rows, step)]

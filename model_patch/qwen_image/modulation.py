@@ -11,15 +11,16 @@ from ..host.patchers import is_patched, is_repatched, swapped_names
 from ..host.sampling import stop_if_cancelled
 from ..host.types import Options
 from ..linear.apply import why_called
+from ..linear.decision import Decision
 from ..linear.formats.protocol import Role
 from ..runtime.blocks import layer_name
 from ..runtime.context import RunContext
+from ..runtime.fingerprint import fingerprint
 from .layers import MODULATION
 from .step_modulation import StepModulation
 
 LOOK_AHEAD = 63  # steps; with the present one they fill one tile of the kernel
 MOST_AT_ONCE = 64  # different timesteps in one batch
-SAMPLED_BYTES = 64  # from each end of a tensor
 
 
 def as_stock(block: nn.Module, temb: Tensor, batch: int) -> Tensor:
@@ -65,6 +66,10 @@ class Modulation:
         """Asked at each forward, since another pack may give a layer a weight function for a single pass."""
         return self._known and not any(has_foreign_functions(linear.layer) for linear in self._linears.values())
 
+    def linears_of(self, number: int) -> list[Decision]:
+        """A block's, for the image and for the text."""
+        return [self._linears[layer_name(number, f"{stream}.1")] for stream in MODULATION]
+
     def fill(self, out: Tensor, temb: Tensor, batch: int, options: Options) -> None:
         """Writes every block's modulation into `out`, which is [blocks, rows, stream, 6, D]."""
         if self._by_step is not None:
@@ -79,22 +84,10 @@ class Modulation:
                 out[:, index] = self._table.get(key)
 
     def _premises(self) -> Hashable:
-        """All that the rows depend on. Nothing tells of a change in place, so the ends of each tensor are sampled."""
-        context, linears = self._context, self._linears.values()
-        tensors = [tensor for linear in linears for tensor in linear.source.tensors(linear.layer) if not tensor.is_meta]
-        raw = [tensor.reshape(-1).view(torch.uint8) for tensor in tensors]
-        ends = [end for tensor in raw for end in (tensor[:SAMPLED_BYTES], tensor[-SAMPLED_BYTES:])]
-        by_device = [torch.cat([end for end in ends if end.device == device]) for device in {x.device for x in ends}]
-        counts = sum(torch.bincount(sample.cpu(), minlength=256) for sample in by_device)  # wherever each tensor lives
+        """All that the rows depend on."""
+        context, layers = self._context, [linear.layer for linear in self._linears.values()]
         loras = [context.loras.describe(name) for name in self._linears]
-        layers = [id(linear.layer) for linear in linears]
-        return (
-            context.patcher.patches_uuid,
-            context.policy,
-            *layers,
-            *loras,
-            *torch.as_tensor(counts).flatten().tolist(),
-        )
+        return context.patcher.patches_uuid, context.policy, *map(id, layers), *loras, fingerprint(layers)
 
     def _coming(self, temb: Tensor, batch: int, options: Options) -> list[Tensor]:
         """Embeds the coming steps in the shape that ComfyUI will. A wrong guess is only a later miss."""
@@ -111,7 +104,7 @@ class Modulation:
         self._foreseen.add(attempt)
         steps = self._context.patcher.model.model_sampling.timestep(series[series < now][:LOOK_AHEAD]).float()
         embed, at_zero = self._context.network.time_text_embed, steps.new_zeros(len(temb) - batch)
-        return [embed(torch.cat([step.expand(batch), at_zero]), temb)[:1] for step in steps]
+        return [embed(torch.cat([step.expand(batch), at_zero]), temb.clone())[:1] for step in steps]
 
     def _compute(self, embeddings: Tensor, needed: list[bytes]) -> None:
         missing = {key: row for key, row in zip(_keys(embeddings), embeddings, strict=True) if key not in self._table}

@@ -14,8 +14,9 @@ from ..host.interference import Interference
 from ..host.sampling import stop_if_cancelled
 from ..host.types import Executor, Transformer
 from ..host.version import UPDATE, argument_refusal, missing_from
+from ..linear.decision import Decision
 from ..report.counters import BLOCK
-from ..runtime import check
+from ..runtime import check, products
 from ..runtime.blocks import GRADIENTS
 from ..runtime.context import RunContext
 from ..runtime.guard import guarded
@@ -28,6 +29,7 @@ from .layers import DualBlock
 
 Streams = Sequence[Tensor]
 STREAMS = ("encoder_hidden_states", "hidden_states")  # in the order that a block returns them
+SHARED = ("encoder_hidden_states_mask", "temb", "image_rotary_emb")  # all blocks get the same tensors
 BLOCK_HOOKS = ("double_block", hooks.REPLACEMENTS)  # these see a block's inputs and outputs
 HONOURED_HOOKS = (*BLOCK_HOOKS, "post_input")
 INEXACT = "this PyTorch or comfy-kitchen rounds differently from the kernel, and mode exact keeps stock's bits"
@@ -40,6 +42,7 @@ class PreparedCall(NamedTuple):
     buffers: Buffers
     premises: tuple[object, ...]  # what else the buffers were laid out for
     check_key: tuple[object, ...]  # inputs that differ in this get a first-use check each
+    option_kind: Hashable  # likewise, but it has no bearing on speed
     shares_buffers: bool  # nobody keeps a block's inputs or outputs, so blocks may pass the arena's own along
     modulation_is_filled: bool  # the buffers already hold every block's
 
@@ -123,15 +126,19 @@ class DualStream:
         if args or not all(name in kwargs for name in Call._fields[:-1]):
             return Refusal("the block is called in a way that ComfyUI's own loop does not use", UPDATE)
         options = kwargs["transformer_options"]  # a hook may add other hooks between two blocks
-        names = hooks.hook_names(options)
+        names, kind = hooks.hook_names(options), context.state.option_kinds.of(options)
+        if isinstance(kind, Refusal):
+            return kind
         premises = (block.layers.pads_text, hooks.ATTENTION_OVERRIDE in options, *names)
         if last and last.premises == premises and _continues(last.call, call := Call(**kwargs)):
-            return last._replace(call=call)
+            return last._replace(call=call, option_kind=kind)
         self._stop_sharing(kwargs)
         prepared = guarded(context, "laying out the block", lambda: self._lay_out(block, Call(**kwargs), premises))
-        if not isinstance(prepared, Refusal) and self._is_undisturbed(names):
+        if isinstance(prepared, Refusal):
+            return prepared
+        if self._is_undisturbed(names):
             self._last = prepared
-        return prepared
+        return prepared._replace(option_kind=kind)
 
     def _is_undisturbed(self, hook_names: list[str]) -> bool:
         """Whether all blocks get the same arguments. A replacement may change any."""
@@ -148,7 +155,7 @@ class DualStream:
             self._modulation.fill(buffers.modulation, call.temb, len(call.hidden_states), options)
         variant = (buffers.mask is None, call.timestep_zero_index is None, buffers.attention.chosen_by_user)
         shares = self._loop_is_stock and not any(name in BLOCK_HOOKS for name in names)
-        return PreparedCall(call, buffers, premises, (*variant, filled, *names), shares, filled)
+        return PreparedCall(call, buffers, premises, (*variant, filled, *names), None, shares, filled)
 
     def _checked(
         self, block: DualBlock, stock: Callable[..., Streams], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -157,7 +164,8 @@ class DualStream:
         if isinstance(prepared, Refusal):
             return prepared
         context, verdicts = self._context, self._context.state.verdicts
-        key = (context.policy, context.attends_in_8_bits, block.layout, prepared.check_key)
+        launches = (context.policy, context.attends_in_8_bits, block.layout, prepared.check_key)
+        key = (launches, prepared.option_kind)
         if key not in verdicts:
             self._stop_sharing(kwargs)  # the check overwrites the buffers, and stock needs the streams if it fails
             prepared = prepared._replace(call=Call(**kwargs), shares_buffers=False)
@@ -166,7 +174,7 @@ class DualStream:
             outcome = verdicts[key] or self._run(block, prepared)
         if isinstance(outcome, Refusal):
             self._blocks[block.number] = outcome  # or each of its calls would lay out buffers for nothing
-        elif self._stopwatch.is_due(key, prepared.call.hidden_states.shape[:2].numel()):
+        elif self._stopwatch.is_due(launches, prepared.call.hidden_states.shape[:2].numel()):
             outcome, self._last = tuple(x.clone() for x in outcome), None
             self._stopwatch.time(block.linears, partial(self._race, block, prepared, stock, kwargs))
         return outcome
@@ -181,9 +189,10 @@ class DualStream:
     ) -> Streams | Refusal:
         """The whole call goes first: in stock it is the one that loads the weights, which decides how a LoRA rounds."""
         verdicts = self._context.state.verdicts
-        outputs = guarded(self._context, "the fast block", partial(self._run, block, prepared))
+        own = prepared.call._replace(temb=prepared.call.temb.clone())  # ComfyUI's modulation layers may get it
+        outputs = guarded(self._context, "the fast block", partial(self._run, block, prepared._replace(call=own)))
         trial = partial(self._trial, block, prepared, stock, passed)
-        refusal = check.first_use(self._context, key, block.linears, trial)
+        refusal = check.first_use(self._context, key, [*block.linears, *self._tabled(block, prepared)], trial)
         if isinstance(outputs, Refusal) and key in verdicts:  # stock takes this input, so the failure is ours
             verdicts[key] = outputs
         return outputs if isinstance(outputs, Refusal) else refusal or outputs
@@ -192,30 +201,42 @@ class DualStream:
         self, block: DualBlock, whole: PreparedCall, stock: Callable[..., Streams], passed: Collection[str]
     ) -> check.Trial:
         """`passed` names the arguments that this ComfyUI's block takes."""
-        call = cropped(whole.call)
+        context, call, tabled = self._context, cropped(whole.call), self._tabled(block, whole)
 
         def ours() -> check.Outputs:
-            prepared = self._lay_out(block, call, whole.premises)
+            prepared = self._lay_out(block, check.copied(call), whole.premises)
             assert not isinstance(prepared, Refusal), prepared
-            streams = self._run(block, prepared._replace(shares_buffers=False))
-            return check.Outputs(streams, [x.clone() for x in prepared.buffers.attended])
+            with products.recorded(context, [*block.linears, *tabled]) as recording:
+                streams = self._run(block, prepared._replace(shares_buffers=False))
+            if recording is not None:
+                x, table = nn.functional.silu(call.temb)[None], prepared.buffers.modulation[block.number]
+                for stream, (linear, rows) in enumerate(zip(tabled, (len(table), len(streams[0])), strict=False)):
+                    recording.keep(linear, x[:, :rows], table[None, :rows, stream].flatten(2))
+            return check.Outputs(streams, [x.clone() for x in prepared.buffers.attended], recording)
 
         def theirs() -> check.Outputs:
-            arguments = {name: getattr(call, name) for name in passed}
-            with check.inputs_of([block.layers.text.out.original, block.layers.image.out.original]) as attended:
-                streams = stock(**arguments | {name: arguments[name].clone() for name in STREAMS})
-            return check.Outputs(streams, [x for calls in attended for x in calls])
+            own = check.copied(call)
+            own = own._replace(transformer_options=context.state.option_kinds.watched(own.transformer_options))
+            with check.inputs_of(projections) as attended:
+                streams = stock(**{name: getattr(own, name) for name in passed})
+            changed = not all(_same_bits(getattr(own, name), getattr(call, name)) for name in SHARED)
+            return check.Outputs(streams, [x for calls in attended for x in calls], changed_shared_inputs=changed)
 
-        return check.Trial(lambda: [getattr(call, name) for name in STREAMS], ours, theirs)
+        projections = [block.layers.text.out.original, block.layers.image.out.original]
+        return check.Trial(lambda: [getattr(call, name) for name in STREAMS], ours, theirs, projections)
+
+    def _tabled(self, block: DualBlock, prepared: PreparedCall) -> list[Decision]:
+        """The block's modulation layers, if we multiply by them ourselves."""
+        return self._modulation.linears_of(block.number) if self._modulation and prepared.modulation_is_filled else []
 
     def _race(
         self, block: DualBlock, whole: PreparedCall, stock: Callable[..., Streams], passed: Collection[str]
     ) -> Race:
         call = cropped(whole.call, max(MOST_ROWS // len(whole.call.hidden_states), 1))
-        prepared = self._lay_out(block, call, whole.premises)
+        prepared, own = self._lay_out(block, check.copied(call), whole.premises), check.copied(call)
         assert not isinstance(prepared, Refusal), prepared
         prepared.buffers.attention.go_straight_to_cudnn()  # as every forward but the first does
-        theirs = partial(stock, **{name: getattr(call, name) for name in passed})
+        theirs = partial(stock, **{name: getattr(own, name) for name in passed})
         modulating = [modules.layer_at(block.module, name) for name in ("img_mod", "txt_mod")]
         return Race(partial(self._run, block, prepared), theirs, modulating)
 
@@ -237,6 +258,12 @@ def _continues(last: Call, call: Call) -> bool:
     """Whether `call` is the next block's in the same loop, so that the buffers fit it too."""
     same_streams = all(a.shape == b.shape and a.dtype == b.dtype for a, b in zip(last[:2], call[:2], strict=True))
     return same_streams and all(a is b for a, b in zip(last[2:], call[2:], strict=True))
+
+
+def _same_bits(first: Tensor | None, second: Tensor | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    return torch.equal(first.contiguous().view(torch.uint8), second.contiguous().view(torch.uint8))
 
 
 def _input_refusal(context: RunContext, call: Call) -> Refusal | None:

@@ -1,6 +1,6 @@
 """What both runners of Qwen-Image 2.1 do before a forward: they bind its blocks, or say why stock has to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from ..host import modules, prefetch, prefix
 from ..host.interference import Interference
 from ..host.types import Transformer
 from ..host.version import UPDATE, argument_refusal
+from ..runtime import check
 from ..runtime.blocks import GRADIENTS
 from ..runtime.context import RunContext
 from ..runtime.guard import guarded
@@ -52,12 +53,22 @@ class BaseRunner:
         return (
             argument_refusal(kwargs, IGNORED)
             or self._own_refusal(Call(*args))
+            or (kind if isinstance(kind := self._option_kind(Call(*args)), Refusal) else None)
             or prefetch.recorder_refusal()
             or guarded(self._context, "binding the blocks", self._bind)
         )
 
     def _own_refusal(self, call: Call) -> Refusal | None:
         raise NotImplementedError
+
+    def _option_kind(self, call: Call) -> Hashable | Refusal:
+        return self._context.state.option_kinds.of(call.options)
+
+    def _uncached(self, stock: partial[Tensor], call: Call) -> Tensor:
+        """Stock's forward on a copy of the call, which leaves its prefix cache alone."""
+        call = check.copied(call)
+        call = call._replace(options=self._context.state.option_kinds.watched(prefix.with_device(call.options, "off")))
+        return stock(*call, prefix_cache=None) if "prefix_cache" in stock.keywords else stock(*call)
 
     def _bind(self) -> Refusal | None:
         if self._interference.changed():
@@ -68,9 +79,3 @@ class BaseRunner:
                 return block
             self._blocks.append(block)
         return None
-
-
-def uncached(stock: partial[Tensor], call: Call) -> Tensor:
-    """Stock's forward, which leaves its prefix cache alone."""
-    call = call._replace(options=prefix.with_device(call.options, "off"))
-    return stock(*call, prefix_cache=None) if "prefix_cache" in stock.keywords else stock(*call)

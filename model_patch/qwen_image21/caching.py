@@ -11,6 +11,7 @@ from ..host.types import Options
 from ..linear.decision import REPLACED
 from ..runtime.attention import PREFERENCE, head_count
 from ..runtime.context import RunContext
+from ..runtime.fingerprint import fingerprint
 from ..runtime.placement import room_for_cache
 from .buffers import Call, working_memory
 from .layers import SingleBlock
@@ -27,6 +28,7 @@ class Caching:
             context.state.prefix_cache = PrefixCache(context.device)
         self._context, self._cache = context, context.state.prefix_cache
         self._was_reset, self._outlasts_run = False, True
+        self._fingerprint: Hashable = None  # of the weights, taken once a run
 
     def reset(self) -> None:
         """ComfyUI does so after the last forward too, so this takes effect only if another follows."""
@@ -82,8 +84,10 @@ class Caching:
         own = ("comfy.", "torch.", type(context.network).__module__)
         layers: list[Any] = [*embedders, *(linear.original for linear in linears)]
         layers += [norm for block in blocks for norm in (block.layers.norm_q, block.layers.norm_k)]
+        kind = context.state.option_kinds.of(options)
         if (
             not self._outlasts_run
+            or isinstance(kind, Refusal)
             or hooks.ATTENTION_OVERRIDE in options
             or not all(modules.is_plain(module, own) for module in embedders)
             or any(linear.why_called is REPLACED for linear in linears)
@@ -92,7 +96,9 @@ class Caching:
             return None
         chosen = [getattr(modules.child(block.layers.attn, PREFERENCE), "function", None) for block in blocks]
         attention = modules.helper_of(context.network, "optimized_attention"), *chosen
-        return context.state.weights_key, context.policy, prefix.wishes(options), attention, *(b.layout for b in blocks)
+        self._fingerprint = self._fingerprint or fingerprint(layers)
+        weights, layouts = (context.state.weights_key, self._fingerprint), [block.layout for block in blocks]
+        return weights, context.policy, prefix.wishes(options), kind, attention, *layouts
 
 
 def _condition(call: Call) -> Condition:

@@ -2,11 +2,13 @@
 
 from functools import partial
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..host import hooks
 from ..runtime.check import spread
+from ..runtime.products import in_16_bits
 from .buffers import Call
+from .layers import SingleBlock
 from .replacements import Arguments, call_block
 
 TEXT_ROWS = 32
@@ -14,7 +16,7 @@ TARGET_SIDE = 8
 REFERENCE_SIDE = 4
 
 
-def cropped(call: Call, first_block: nn.Module, side: int = TARGET_SIDE) -> Call:
+def cropped(call: Call, first_block: SingleBlock, side: int = TARGET_SIDE) -> Call:
     tokens = call.context.shape[1]
     text = call.context.index_select(1, spread(tokens, TEXT_ROWS, call.context.device))
     references = call.ref_latents and [_corner(latent, REFERENCE_SIDE) for latent in call.ref_latents]
@@ -29,8 +31,9 @@ def _corner(latent: Tensor, side: int) -> Tensor:
     return latent[..., :side, :side].contiguous()
 
 
-def _like_a_controlnet(block: nn.Module, arguments: Arguments, extra: Arguments) -> dict[str, Tensor]:
+def _like_a_controlnet(block: SingleBlock, arguments: Arguments, extra: Arguments) -> dict[str, Tensor]:
     """Stands in for the user's replacements. It runs a second block on its arguments, which tests them all."""
     given = arguments["img"].clone()
     out = extra["original_block"](arguments)["img"]
-    return {"img": out + call_block(block, arguments | {"img": given.clone()}) - given}
+    with in_16_bits(block.linears):  # on both sides of the check
+        return {"img": out + call_block(block.module, arguments | {"img": given.clone()}) - given}

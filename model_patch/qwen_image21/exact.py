@@ -4,7 +4,7 @@ Our block does what can be done to the bit: the gated residuals, the int8 produc
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from ..runtime.context import RunContext
 from ..runtime.guard import must_pass
 from .block import FP16_LARGEST
 from .layers import SingleBlock
+from .replacements import OTHER_ARGUMENTS
 
 Rows = tuple[Tensor, Tensor]  # a scale or gate for the prefix, and one for the target
 MODULATED_NORM = "_modulated_norm"
@@ -32,8 +33,9 @@ PROBED = (1024, 4096)  # rows and outputs; another order of scaling changes abou
 
 
 class ExactBlock:
-    def __init__(self, context: RunContext, block: SingleBlock) -> None:
-        self._context, self._block = context, block
+    def __init__(self, context: RunContext, block: SingleBlock, option_kind: Hashable) -> None:
+        """`option_kind` is the one that was checked."""
+        self._context, self._block, self._option_kind = context, block, option_kind
         self._modulated_norm = modules.helper_of(context.network, MODULATED_NORM)
         self._quantized: tuple[Tensor, Quantized] | None = None  # Q, K and V have one input
         layers = block.layers
@@ -60,6 +62,10 @@ class ExactBlock:
         """Has the signature of ComfyUI's block, and like it works in place."""
         stop_if_cancelled()
         block: Any = self._block.module
+        if self._context.state.option_kinds.of(transformer_options or {}) != self._option_kind:
+            self._context.report.count(BLOCK, OTHER_ARGUMENTS)
+            out: Tensor = type(block).forward(block, x, mod, pe, attn_fn, prefix_len, transformer_options or {})
+            return out
         attention_scale, attention_gate, mlp_scale, mlp_gate, zero = mod
         with unrecorded():
             normed = self._modulated_norm(block.img_norm1, x, attention_scale, prefix_len, zero)
@@ -115,7 +121,7 @@ def has_stocks_bits(device: torch.device, dtype: torch.dtype, depth: int, activa
     noise = partial(torch.randn, generator=generator, device=device, dtype=dtype)
     try:
         x = noise(1, rows, 2 * depth if activation else depth)
-        tokens, ours = int8.quantized_as_stock(x, activation), noise(1, rows, outputs)
+        tokens, ours = int8.quantized_as_stock(x.clone(), activation), noise(1, rows, outputs)
         weight = Weight(noise(outputs, depth).mul_(25).to(torch.int8), None, noise(outputs, 1).float().exp_() / 4096)
         gemm_8bit.native(tokens, weight, ours)
         return torch.equal(ours, int8.stock_product(x, weight, activation))

@@ -13,7 +13,7 @@ from ..host.version import missing_from
 from ..report.counters import BLOCK
 from ..runtime import check
 from ..runtime.context import RunContext
-from .base_runner import CHECKED_BLOCKS, BaseRunner, uncached
+from .base_runner import CHECKED_BLOCKS, BaseRunner
 from .buffers import Call
 from .crop import cropped
 from .exact import MODULATED_NORM, ExactBlock
@@ -37,30 +37,31 @@ class ExactRunner(BaseRunner):
         if refusal := self._refusal(args, kwargs) or self._check(Call(*args), partial(executor, **kwargs)):
             self._report.count(BLOCK, refusal, len(self._network.transformer_blocks))
             return executor(*args, **kwargs)
-        with self._replaced(self._blocks):
+        with self._replaced(self._blocks, Call(*args)):
             return executor(*args, **kwargs)
 
     def _own_refusal(self, call: Call) -> Refusal | None:
         return missing_from(self._source, MODULATED_NORM) or modules.replaced_in(self._source, "_gated_residual")
 
-    def _replaced(self, blocks: Sequence[SingleBlock]) -> overrides.Override:
+    def _replaced(self, blocks: Sequence[SingleBlock], call: Call) -> overrides.Override:
+        kind = self._option_kind(call)
         return overrides.block_forwards(
-            [pair for block in blocks for pair in ExactBlock(self._context, block).forwards]
+            [pair for block in blocks for pair in ExactBlock(self._context, block, kind).forwards]
         )
 
     def _check(self, call: Call, stock: partial[Tensor]) -> Refusal | None:
         """Compares whole forwards through the first blocks. Hooks run in ComfyUI's code either way, so none is run."""
         context, blocks = self._context, self._blocks[:CHECKED_BLOCKS]
-        key = (context.policy, *(block.layout for block in blocks))
+        key = (context.policy, *(block.layout for block in blocks), self._option_kind(call))
         if key in context.state.verdicts:
             return context.state.verdicts[key]
-        crop = cropped(call._replace(options=call.options | {"patches": {}, "patches_replace": {}}), blocks[0].module)
+        crop = cropped(call._replace(options=call.options | {"patches": {}, "patches_replace": {}}), blocks[0])
 
         def theirs() -> check.Outputs:
-            return check.Outputs([uncached(stock, crop)], [])
+            return check.Outputs([self._uncached(stock, crop)], [])
 
         def ours() -> check.Outputs:
-            with self._replaced(blocks):
+            with self._replaced(blocks, crop):
                 return theirs()
 
         linears = [linear for block in blocks for linear in block.linears]

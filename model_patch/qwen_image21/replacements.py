@@ -28,7 +28,7 @@ class ReplacedBlocks:
         assert forward.whole is not None
         self._context, self._forward, self._options = context, forward, options
         self._x, table, segments = forward.whole
-        self._replacements, self._hooks = hooks.block_replacements(options), _hooks(options)
+        self._replacements, self._hooks = hooks.block_replacements(options), _hooks(context, options)
         self._length = self._x.shape[1] - forward.target.rows.x.shape[1]
         rows = [(part[-1:], part[:-1]) for part in forward.modulation.split(1, dim=1)]
         self._shared: Arguments = {
@@ -53,7 +53,9 @@ class ReplacedBlocks:
     def _original(self, block: SingleBlock, last: bool, arguments: Arguments) -> dict[str, Tensor]:
         """Like ComfyUI's, it reads only the rows, positions and options from `arguments`, and works in place."""
         x, table, options = arguments["img"], arguments["pe"], arguments["transformer_options"]
-        same = table is self._shared["pe"] and options is self._options and _hooks(options) == self._hooks
+        same = (
+            table is self._shared["pe"] and options is self._options and _hooks(self._context, options) == self._hooks
+        )
         if not same or (x.shape, x.dtype, x.device) != self._kind:
             self._context.report.count(BLOCK, OTHER_ARGUMENTS)
             return {
@@ -75,5 +77,5 @@ def call_block(module: torch.nn.Module, arguments: Arguments) -> Tensor:
     return out
 
 
-def _hooks(options: Options) -> tuple[object, ...]:
-    return hooks.ATTENTION_OVERRIDE in options, *hooks.hook_names(options)
+def _hooks(context: RunContext, options: Options) -> tuple[object, ...]:
+    return hooks.ATTENTION_OVERRIDE in options, *hooks.hook_names(options), context.state.option_kinds.of(options)

@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from ...kernels import compiling
 from ...kernels.backend import Refusal
 from ..host import hooks, modules, overrides, prefetch, prefix
+from ..host.interception import weights_hidden
 from ..host.sampling import stop_if_cancelled
 from ..host.types import Executor, Transformer
 from ..host.version import missing_from
 from ..linear.apply import why_called
 from ..report.counters import BLOCK
-from ..runtime import check
+from ..runtime import check, products
 from ..runtime.context import RunContext
 from ..runtime.guard import guarded
 from ..runtime.speedup import MOST_ROWS, Race, Stopwatch
-from .base_runner import CHECKED_BLOCKS, BaseRunner, uncached
+from .base_runner import CHECKED_BLOCKS, BaseRunner
 from .buffers import Call, Forward, PrefixPass, TargetPass, Whole
 from .caching import Caching
 from .crop import cropped
@@ -66,7 +67,8 @@ class SingleStream(BaseRunner):
         context, blocks = self._context, self._blocks[:CHECKED_BLOCKS]
         hooked = (hooks.ATTENTION_OVERRIDE in call.options, *hooks.hook_names(call.options))
         layouts = (block.layout for block in blocks)
-        key = (context.policy, context.attends_in_8_bits, *layouts, len(call.ref_latents or ()), hooked)
+        launches = (context.policy, context.attends_in_8_bits, *layouts, len(call.ref_latents or ()), hooked)
+        key = (launches, self._option_kind(call))
         linears = [linear for block in blocks for linear in block.linears]
         refusal = context.state.verdicts.get(key)
         if key not in context.state.verdicts:
@@ -75,36 +77,44 @@ class SingleStream(BaseRunner):
         if refusal and context.attends_in_8_bits and context.int8_attention_is_implied:
             context.do_without_int8_attention(refusal.reason)
             return self._check(call, stock)
-        if refusal is None and self._stopwatch.is_due(key, call.x[:, 0].numel()):
+        if refusal is None and self._stopwatch.is_due(launches, call.x[:, 0].numel()):
             with overrides.first_blocks_only(self._network, len(blocks)):
                 self._stopwatch.time(linears, partial(self._race, call, blocks, stock))
         return refusal
 
     def _race(self, whole: Call, blocks: list[SingleBlock], stock: partial[Tensor]) -> Race:
         """Whole forwards through the first blocks. The prefix is cut short, as the cache spares it from later steps."""
-        call = cropped(whole, blocks[0].module, max(math.isqrt(MOST_ROWS // len(whole.x)), 1))
-        return Race(lambda: self._run(call, self._lay_out(call), blocks), partial(uncached, stock, call))
+        call = cropped(whole, blocks[0], max(math.isqrt(MOST_ROWS // len(whole.x)), 1))
+        return Race(partial(self._on_a_copy, call, blocks), partial(self._uncached, stock, call))
 
     def _trial(self, whole: Call, blocks: list[SingleBlock], stock: partial[Tensor]) -> check.Trial:
         """Attention is compared in the first block, where both sides have the same input."""
-        call = cropped(whole, blocks[0].module)
+        context, call = self._context, cropped(whole, blocks[0])
         if not any(why_called(block.linears) for block in blocks):  # another pack's code must not see that rubbish
-            with compiling.in_place_of_launches(self._context.device):
-                self._run(call, self._lay_out(call), blocks)
+            with compiling.in_place_of_launches(context.device):
+                self._on_a_copy(call, blocks)
 
         def ours() -> check.Outputs:
-            forward = self._lay_out(call)
+            forward = self._lay_out(check.copied(call))
             assert forward.prefix is not None
             forward.target.advance(blocks[0], forward.prefix.advance(blocks[0], last=False), last=False)
             attended = [forward.prefix.rows.attended, forward.target.rows.attended.clone()]
-            return check.Outputs([self._run(call, self._lay_out(call), blocks)], attended)
+            with products.recorded(context, [linear for block in blocks for linear in block.linears]) as recording:
+                return check.Outputs([self._on_a_copy(call, blocks)], attended, recording)
 
         def theirs() -> check.Outputs:
-            with check.inputs_of([blocks[0].layers.out.original]) as (attended,):
-                out = uncached(stock, call)
+            last = [block.layers.mlp_out.original for block in blocks if block.layers.mlp_out.rounds_to_8_bits]
+            with check.inputs_of(projections[:1]) as (attended,), weights_hidden(self._network, last):
+                out = self._uncached(stock, call)
             return check.Outputs([out], attended[0].tensor_split([-call.x.shape[2] * call.x.shape[3]], dim=1))
 
-        return check.Trial(lambda: [self._run(call, self._lay_out(call), [])], ours, theirs)
+        projections = [block.layers.out.original for block in blocks]
+        return check.Trial(lambda: [self._on_a_copy(call, [])], ours, theirs, projections)
+
+    def _on_a_copy(self, call: Call, blocks: list[SingleBlock]) -> Tensor:
+        """Our forward calls ComfyUI's embedders, which may write into their inputs."""
+        own = check.copied(call)
+        return self._run(own, self._lay_out(own), blocks)
 
     def _attempt(self, call: Call) -> Tensor | Refusal:
         forward = guarded(self._context, "laying out the blocks", partial(self._lay_out, call))

@@ -3,10 +3,9 @@
 It runs on a crop of the input. Among thousands of rows, attention averages a wrong mask or position away.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,22 +16,28 @@ from ..host.prefetch import unrecorded
 from ..host.types import Layer
 from ..host.version import UPDATE
 from ..linear.decision import Decision
-from ..linear.formats import recognise
+from . import products
 from .context import RunContext
 from .guard import guarded
+from .products import Difference, Recording
+
+Call = TypeVar("Call", bound=tuple[Any, ...])
 
 
 class Outputs(NamedTuple):
     streams: Sequence[Tensor]
     attention: Sequence[Tensor]  # before its projection; in a stream, a small gate or a large MLP would hide it
+    recording: Recording | None = None  # of our side, where it rounds to 8 bits
+    changed_shared_inputs: bool = False  # by stock; our block would leave the next one other values
 
 
 class Trial(NamedTuple):
-    """Each function must return tensors that the others leave alone."""
+    """Each function must return tensors that the others leave alone, and give ComfyUI's code only copies."""
 
     given: Callable[[], Sequence[Tensor]]  # what the streams would be if the checked blocks added nothing
     ours: Callable[[], Outputs]
     stock: Callable[[], Outputs]
+    after_attention: Collection[Layer] = ()  # the layers that read its output
 
 
 class Distances(NamedTuple):
@@ -40,11 +45,16 @@ class Distances(NamedTuple):
     attention: float  # as a share of its output
 
 
-# Rounding alone gives up to 0.005 in 16 bits and 0.06 in 8. A wrong mask, position or scale gives 0.38 or more in
-# attention, whose limit is the wider because a sharper softmax magnifies rounding.
-LIMITS_16_BIT = Distances(0.03, 0.05)
-LIMITS_8_BIT = Distances(0.2, 0.25)
-LIMITS_8_BIT_ATTENTION = Distances(0.1, 0.15)  # with linear layers in 16 bits
+# Rounding alone gives up to 0.005. A wrong mask, position or scale gives 0.35 or more in attention, whose limit is the
+# wider because a sharper softmax magnifies rounding.
+LIMITS = Distances(0.03, 0.05)
+LIMITS_8_BIT_ATTENTION = Distances(0.03, 0.15)
+LIMITS_ROUNDED_PATCH = Distances(0.2, 0.25)  # for an 8-bit encoder with a LoRA, whose products are not recorded
+LARGEST_COPIED_OPTION = 2**20  # bytes; another pack may keep gigabytes there
+DEEPEST_COPY = 4
+CHANGED_INPUTS = Refusal(
+    "the first-use check found that stock's block writes into inputs that all blocks share", UPDATE
+)
 OTHER_SHAPES = Refusal("the first-use check found that stock's output has another shape or type", UPDATE)
 OTHER_BITS = Refusal("the first-use check found bits that differ from stock's", UPDATE)
 
@@ -53,6 +63,21 @@ def spread(rows: int, most: int, device: torch.device) -> Tensor:
     """The indices of at most that many rows, evenly apart, from the first to the last."""
     count = min(rows, most)
     return torch.arange(count, device=device) * (rows - 1) // max(count - 1, 1)
+
+
+def copied(call: Call) -> Call:
+    """A named tuple of arguments, for one run of code that may write into any of them."""
+    return type(call)(*(_copy(argument, DEEPEST_COPY, isinstance(argument, dict)) for argument in call))
+
+
+def _copy(value: Any, depth: int, is_option: bool) -> Any:
+    if isinstance(value, Tensor):
+        return value if is_option and value.nbytes > LARGEST_COPIED_OPTION else value.clone()
+    if depth and type(value) is dict:
+        return {name: _copy(item, depth - 1, is_option) for name, item in value.items()}
+    if depth and type(value) in (list, tuple):
+        return type(value)(_copy(item, depth - 1, is_option) for item in value)
+    return value
 
 
 @contextmanager
@@ -77,46 +102,51 @@ def first_use(
 
 
 def _hold(context: RunContext, key: Hashable, linears: Sequence[Decision], trial: Trial) -> Refusal | None:
-    eight_bit = any(linear.rounds_to_8_bits for linear in linears)
-    ours = partial(guarded, context, "the fast block", trial.ours)
-    outputs = ours()
+    for _ in range(2):  # a LoRA on an 8-bit layer is rounded only after the call that loads it
+        ours = guarded(context, "the fast block", trial.ours)
+        recording = None if isinstance(ours, Refusal) else ours.recording
+        limits = _limits(context, linears, in_step=recording is not None)
+        with products.in_16_bits(linears), products.followed(recording, trial.after_attention, limits) as on_the_way:
+            stock = trial.stock()
+        if isinstance(ours, Refusal):
+            refusal: Refusal | None = ours
+            break
+        if not all(bool(x.isfinite().all()) for x in stock.streams):
+            return None
+        refusal = _verdict(ours, stock=stock, given=trial.given, limits=limits, on_the_way=on_the_way)
+        if refusal is None:
+            break
+    if refusal and context.attends_in_8_bits:
+        refusal = refusal._replace(fix="Turn attention_8bit off in Qwen Speed Mode.")
+    context.state.verdicts[key] = refusal
+    return refusal
 
-    # Stock's 8-bit product clips large inputs and ours does not, so the yardstick is its 16-bit one.
-    originals = [linear.original for linear in linears] if eight_bit else []
-    clipping = [layer for layer in originals if (format := recognise(layer)) and format.stock_input]
-    with overrides.multiplied_in_16_bits(clipping):
-        expected = trial.stock()
-    if isinstance(outputs, Refusal):
-        context.state.verdicts[key] = outputs
-    elif all(bool(x.isfinite().all()) for x in expected.streams):
-        judge = partial(_verdict, stock=expected, given=trial.given, limits=_limits(context, eight_bit))
-        # A LoRA on an 8-bit layer is rounded only after the call that loads it, so a second try may agree.
-        context.state.verdicts[key] = judge(outputs) and judge(ours())
-    if context.attends_in_8_bits and (refusal := context.state.verdicts.get(key)):
-        context.state.verdicts[key] = refusal._replace(fix="Turn attention_8bit off in Qwen Speed Mode.")
-    return context.state.verdicts.get(key)
 
-
-def _limits(context: RunContext, eight_bit: bool) -> Distances | None:
+def _limits(context: RunContext, linears: Sequence[Decision], in_step: bool) -> Distances | None:
     if context.policy.mode == "exact":
         return None
-    if eight_bit:
-        return LIMITS_8_BIT
-    return LIMITS_8_BIT_ATTENTION if context.attends_in_8_bits else LIMITS_16_BIT
+    if not in_step and any(linear.rounds_to_8_bits for linear in linears):
+        return LIMITS_ROUNDED_PATCH
+    return LIMITS_8_BIT_ATTENTION if context.attends_in_8_bits else LIMITS
 
 
 def _verdict(
-    ours: Outputs | Refusal, stock: Outputs, given: Callable[[], Sequence[Tensor]], limits: Distances | None
+    ours: Outputs,
+    stock: Outputs,
+    given: Callable[[], Sequence[Tensor]],
+    limits: Distances | None,
+    on_the_way: Sequence[Difference],
 ) -> Refusal | None:
     """Without `limits`, the bits must be the same."""
-    if isinstance(ours, Refusal):
-        return ours
     mine, theirs = [*ours.streams, *ours.attention], [*stock.streams, *stock.attention]
     if [(x.shape, x.dtype) for x in mine] != [(x.shape, x.dtype) for x in theirs]:
         return OTHER_SHAPES
+    if stock.changed_shared_inputs:
+        return CHANGED_INPUTS
     if limits is None:
         return None if all(map(torch.equal, mine, theirs)) else OTHER_BITS
-    for place, found, limit in zip(("the block", "attention"), distances(ours, stock, given()), limits, strict=True):
+    at_the_end = map(Difference, ("the block", "attention"), distances(ours, stock, given()), limits)
+    for place, found, limit in [*at_the_end, *on_the_way]:
         if not found <= limit:  # written so that NaN fails
             return Refusal(f"the first-use check found a difference of {found:.1%} from stock in {place}", UPDATE)
     return None

@@ -12,6 +12,7 @@ from ..graphs.arena import Arena
 from ..graphs.capture import free_workspaces
 from ..graphs.store import GraphStore
 from ..host.memory import free_memory
+from ..host.options import OptionKinds
 from ..host.pages import Pages
 from ..host.patchers import network as network_of
 from ..host.types import Patcher
@@ -42,6 +43,7 @@ class ModelState:
         self.ferry = Ferry(device)
         self.prefix_cache: PrefixCache | None = None  # each network has its own kind
         self.verdicts: dict[Hashable, Refusal | None] = {}  # of first-use checks, by what each covered
+        self.option_kinds = OptionKinds()
         self.speedups: dict[Hashable, float | None] = {}  # of a block over stock's; None where timing it failed
         self.broken: dict[str, Refusal] = {}  # features whose kernel did not build
         self.user: int | None = None  # id of the patcher that ran last

@@ -20,11 +20,11 @@ def layer_of(patcher):
 
 
 @modes
-def test_a_weight_that_is_scaled_in_place_between_prompts(mode):
+def test_a_weight_whose_middle_rows_are_scaled_in_place_between_prompts(mode):
     stock = narrow(1, disable_dynamic=True)
     ours = moded(stock, mode)
     before = sample(ours, **JOB)
-    layer_of(stock).weight.mul_(4)
+    layer_of(stock).weight[1:-1].mul_(4)
     result, expected = sample(ours, **JOB), sample(stock, **JOB)
     assert_differs(expected, before)
     assert_matches(mode, result, expected)

@@ -46,6 +46,17 @@ def test_cached_equals_recomputed_and_host_memory(ran):
     ran(ours)
 
 
+def test_a_prefix_is_not_kept_once_a_weight_has_changed_in_place():
+    def scaled(patcher):
+        patcher.model.diffusion_model.transformer_blocks[0].attn.to_v.weight[1:-1].mul_(4)
+        return patcher
+
+    ours = moded(model(disable_dynamic=True))
+    sample(ours)
+    assert torch.equal(sample(scaled(ours)), sample(moded(scaled(model(disable_dynamic=True)))))
+    assert reads(ours) == FILLED
+
+
 @pytest.mark.parametrize("in_ram", [0, 3, 4, 7])
 def test_blocks_in_ram_come_back_as_they_were_written(in_ram):
     """On a card each copy lasts far longer than its launch, so a missing wait shows."""

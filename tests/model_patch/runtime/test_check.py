@@ -5,11 +5,13 @@ from functools import partial
 import nodes
 import pytest
 import torch
-from comparing import DTYPE, assert_stock_ran, leave_to_stock, narrow
+from comparing import DTYPE, assert_matches, assert_stock_ran, leave_to_stock, narrow
 from host_changes import CHANGES, CHANGES_21, Block, as_comfyuis_own
 from models21 import seeded_conditioning21, seeded_latent21, seeded_model21
+from models21 import source as source21
 from sampling import CONTEXT, HALF, assert_fast_path, moded, sample, states, text
 
+from qwen_fast.model_patch.host import norms
 from qwen_fast.model_patch.qwen_image import layers
 from qwen_fast.model_patch.qwen_image import runner as runner20
 from qwen_fast.model_patch.qwen_image21 import layers as layers21
@@ -38,6 +40,7 @@ SAMPLE = {"20B": sample20, "2.1": sample21}
 NARROW = {"20B": partial(narrow, 1), "2.1": narrow21}
 CASES = [("20B", name) for name in CHANGES] + [("2.1", name) for name in CHANGES_21]
 UNCHANGED = [(family, "unchanged") for family in SAMPLE]
+WIDE = check.Distances(0.2, 0.25)  # several times the limits
 
 
 @pytest.fixture
@@ -72,12 +75,12 @@ def small():
 @pytest.mark.parametrize(("family", "change"), UNCHANGED + CASES)
 def test_a_changed_host_is_caught_with_room_to_spare(small, monkeypatch, figures, family, change):
     judge(small[family], family, change, monkeypatch, figures, side=192)
-    assert change == "unchanged" or any(a > b for a, b in zip(figures[0], check.LIMITS_8_BIT, strict=True))
+    assert change == "unchanged" or any(a > b for a, b in zip(figures[0], WIDE, strict=True))
 
 
 def test_an_ignored_mask_is_caught_among_thousands_of_rows(small, monkeypatch, figures):
     judge(small["20B"], "20B", "no text mask", monkeypatch, figures, side=768)
-    assert figures[0].attention > check.LIMITS_8_BIT.attention
+    assert figures[0].attention > WIDE.attention
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +171,41 @@ def test_a_stock_output_of_another_shape_runs_stock(monkeypatch):
 
     monkeypatch.setattr(Block, "forward", as_comfyuis_own(newer))
     leave_to_stock(narrow(1), "another shape")
+
+
+@pytest.mark.parametrize("when", ["before its work", "after it"])
+def test_a_stock_block_that_writes_into_the_timestep_s_embedding_runs_stock(monkeypatch, when):
+    forward = Block.forward
+
+    def newer(self, temb, **kwargs):
+        outputs = forward(self, temb=temb.neg_() if when == "before its work" else temb, **kwargs)
+        temb.mul_(2)
+        return outputs
+
+    monkeypatch.setattr(Block, "forward", as_comfyuis_own(newer))
+    leave_to_stock(narrow(2), "writes into inputs")
+
+
+@pytest.mark.parametrize("mode", ["exact", "fast"])
+def test_a_stock_2_1_that_writes_into_its_latent_is_followed(monkeypatch, mode):
+    network = source21.QwenImage21Transformer2DModel
+    build = network.build_sequence
+    newer = as_comfyuis_own(lambda self, x, *args: build(self, x.mul_(3), *args), vars(source21))
+    monkeypatch.setattr(network, "build_sequence", newer)
+    stock = narrow21()
+    ours = moded(stock, mode)
+    sample21(stock, 64)  # on Hopper, a process's first attention call differs from its repeats
+    assert_matches(mode, sample21(ours, 64), sample21(stock, 64))
+    assert last_status(ours)["blocks"]["stock"] == 0
+
+
+def test_a_norm_that_writes_into_its_input_fails_its_probe():
+    class InPlace(torch.nn.LayerNorm):
+        def forward(self, x):
+            return x.copy_(super().forward(x))
+
+    norm = InPlace(8, elementwise_affine=False)
+    assert not norms.is_layer_norm(norm, 8, torch.device("cpu"), torch.float32)
 
 
 STEPS = [
