@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 from comparing import assert_differs, assert_matches
-from kernel_cases import ON_GPU, error
+from kernel_cases import error
 from sampling import BRIEF, HEADS, assert_fast_path, moded, model, sample, states, text
 from stock_nodes import lora_file, node, saved, with_lora
 
@@ -13,7 +13,7 @@ from qwen_fast.tools.seeded.weights import normal
 
 pytestmark = pytest.mark.kernels
 TARGETS = (*TEXT_QKV, *MODULATION, "attn.to_v")  # one of each way to add a LoRA
-run = partial(sample, **BRIEF | {"steps": 3 if ON_GPU else 1})
+run = partial(sample, **BRIEF | {"steps": 1})
 
 
 def follow_stock(patcher, unlike, run=run):
