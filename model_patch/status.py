@@ -13,7 +13,7 @@ from .host.patchers import compute_dtype, lineage, network
 from .host.sampling import is_compiled
 from .host.types import BaseModel, Patcher
 from .host.version import version_refusal
-from .report import features, records, verdict
+from .report import features, records, vae, verdict
 from .report.counters import BLOCK, Report, Tally
 from .report.records import Unrecorded
 from .report.verdict import Verdict
@@ -82,12 +82,12 @@ def of_latent(model: Patcher, latent_input: str) -> Status:
     except records.UntoldError as why:
         status = of_model(model)
         status["notes"].insert(0, f"It cannot be told which run made this latent: {why}.")
-        return status
+        return _with_vae(status)
     if found is Unrecorded.STOCK:
         found = _uncounted(model, "off", "stock ran", verdict.STOCK) | {"notes": [STOCK_RAN]}
     elif found is Unrecorded.NOT_SAMPLED:
         found = _uncounted(model, "off", "no block ran", verdict.NOT_SAMPLED)
-    return found | {"source": "this run"}
+    return _with_vae(found | {"source": "this run"})
 
 
 def of_sampler(model: Patcher, sampled: bool) -> Status:
@@ -96,7 +96,7 @@ def of_sampler(model: Patcher, sampled: bool) -> Status:
     if status is None:
         status = _uncounted(model, model.get_attachment(KEY).mode, "no block ran", verdict.NOT_SAMPLED)
         records.record(model, status)
-    return status | {"source": "this run"}
+    return _with_vae(status | {"source": "this run"})
 
 
 def model_refusal(patcher: Patcher) -> Refusal | None:
@@ -107,6 +107,17 @@ def model_refusal(patcher: Patcher) -> Refusal | None:
     if is_compiled(patcher):
         return Refusal("TorchCompileModel runs this model", "Remove either it or Qwen Speed Mode.")
     return version_refusal()
+
+
+def _with_vae(status: Status) -> Status:
+    """The VAE's calls are no part of a run, so their row is added as a node reports."""
+    if (row := vae.upstream_row()) is None:
+        return status
+    entries = status["features"] | {"vae": row}
+    status = status | {"features": entries, "labels": features.labels(entries)}
+    if row["state"] == "fallback" and status["verdict"] == "sped up":
+        return status | verdict.partly(row).as_status()
+    return status
 
 
 def _entries(mode: str, report: Report) -> dict[str, Status]:

@@ -17,11 +17,12 @@ class QwenKernelStatus(io.ComfyNode):  # type: ignore[misc]
             search_aliases=["qwen status", "kernel report", "diagnostics", "fallback", "triton", "cuda graphs"],
             inputs=[
                 io.Model.Input("model", tooltip="The model to report on. Without after, runs of all its clones count."),
-                io.Latent.Input(
+                io.MultiType.Input(
                     "after",
+                    [io.Latent, io.Image],
                     optional=True,
-                    tooltip="Connect a sampler's latent to report on the run that made it. "
-                    "Without it, the report is of the previous run, or a forecast if there was none.",
+                    tooltip="Connect a sampler's latent, or the image decoded from it, to report on the run that "
+                    "made it. Without it, the report is of the previous run, or a forecast if there was none.",
                 ),
             ],
             outputs=[io.String.Output(display_name="report", tooltip="The status, as text.")],
@@ -34,7 +35,7 @@ class QwenKernelStatus(io.ComfyNode):  # type: ignore[misc]
         return uuid.uuid4().hex
 
     @classmethod
-    def execute(cls, model: io.Model.Type, after: io.Latent.Type | None = None) -> io.NodeOutput:
+    def execute(cls, model: io.Model.Type, after: object | None = None) -> io.NodeOutput:
         status = report.of_model(model) if after is None else report.of_latent(model, "after")
         text = report.as_text(status)
         return io.NodeOutput(text, ui={report.UI_KEY: [status], "text": [text]})

@@ -29,6 +29,7 @@ LABELS = {
     "memory_plan": "Memory plan",
     "prefix_cache": "Prompt and reference cache",
     "text_encoder": "Faster text encoder",
+    "vae": "Faster VAE",
 }
 
 

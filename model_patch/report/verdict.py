@@ -37,8 +37,12 @@ def of_run(status: Status, speedup: Speedup | None = None) -> Verdict:
     if obstacle is None:
         return Verdict("sped up", "Sped up, and nothing fell back.")
     if _has_run_natively(status):
-        return Verdict("partly sped up", f"Partly sped up: {obstacle['reason']}.", obstacle.get("fix"))
+        return partly(obstacle)
     return Verdict("not sped up", f"Not sped up: {obstacle['reason']}.", obstacle.get("fix"))
+
+
+def partly(obstacle: Status) -> Verdict:
+    return Verdict("partly sped up", f"Partly sped up: {obstacle['reason']}.", obstacle.get("fix"))
 
 
 def of_stopped_run(status: Status, cancelled: bool) -> Verdict:

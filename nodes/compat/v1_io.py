@@ -21,7 +21,13 @@ class _Kind:
     Type = Any
 
     def __init__(self, kind: str) -> None:
-        self.Input, self.Output = partial(Input, kind), partial(Output, kind)
+        self.kind, self.Input, self.Output = kind, partial(Input, kind), partial(Output, kind)
+
+
+class MultiType:
+    @staticmethod
+    def Input(name: str, kinds: Sequence[_Kind], **settings: Any) -> Input:  # noqa: N802
+        return Input(",".join(each.kind for each in kinds), name, **settings)
 
 
 Boolean, Combo, Float, Int, String = map(_Kind, ("BOOLEAN", "COMBO", "FLOAT", "INT", "STRING"))

@@ -81,7 +81,7 @@ def test_speed_mode_inputs(info):
 def test_kernel_status_inputs(info):
     inputs = info["QwenKernelStatus"]["input"]
     assert comparable(inputs["required"]) == [("model", "MODEL", {})]
-    assert comparable(inputs["optional"]) == [("after", "LATENT", {})]
+    assert comparable(inputs["optional"]) == [("after", "LATENT,IMAGE", {})]
 
 
 def test_speed_compare_inputs(info):
@@ -93,7 +93,8 @@ def test_speed_compare_inputs(info):
     ]
 
 
-def test_text_encoder_inputs(info):
-    inputs = info["QwenFastTextEncoder"]["input"]
-    assert comparable(inputs["required"]) == [("clip", "CLIP", {})]
+@pytest.mark.parametrize(("node", "kind"), [("QwenFastTextEncoder", "CLIP"), ("QwenFastVAE", "VAE")])
+def test_text_encoder_and_vae_inputs(info, node, kind):
+    inputs = info[node]["input"]
+    assert comparable(inputs["required"]) == [(kind.lower(), kind, {})]
     assert comparable(inputs["optional"]) == [("precision", ["exact", "fast"], {"default": "fast"})]

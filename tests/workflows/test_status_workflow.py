@@ -6,6 +6,8 @@ import pytest
 
 from qwen_fast.tools.server.workflow import Workflow
 
+FLIP = {"flip_method": "x-axis: vertically"}
+
 
 class Flow(Workflow):
     """The stock loader, and samplers of one step that no other test has cached."""
@@ -149,3 +151,28 @@ def test_speed_mode_hears_of_every_run_that_falls_back_and_strict_leads_with_the
     flow.in_mode("fast", strict=True)
     error = client.wait(client.submit(flow)).error
     assert error.startswith(f"KSampler: StrictError: {cause}. Remove the node that adds it. Qwen Fast is strict")
+
+
+@pytest.mark.usefixtures("example_files")
+def test_the_vae_row_covers_the_calls_that_lead_to_the_status_also_when_cached(client, flow, on_gpu):
+    loaded = flow.add("loaded", "VAELoader", vae_name="qwen_image_vae.safetensors")
+    vae = flow.add("vae", "QwenFastVAE", vae=loaded, precision="fast")
+    colour = uuid.uuid4().int % 2**24
+    pixels = flow.add("pixels", "EmptyImage", width=32, height=32, batch_size=1, color=colour)
+    encoded = flow.add("encode", "VAEEncode", pixels=pixels, vae=vae)
+    again = flow.add("encode again", "VAEEncode", pixels=flow.add("same", "ImageFlip", image=pixels, **FLIP), vae=vae)
+    both = flow.add("both", "LatentAdd", samples1=encoded, samples2=again)
+    latent = flow.sampled(flow.in_mode("exact"), latent_image=both)
+    flow.report(latent, "of latent")
+    flow.report(flow.add("decode", "VAEDecode", samples=latent, vae=vae), "of image")
+    flow.report(flow.sampled(flow.model, "elsewhere"), "of another")
+    first, second = client.run(flow), client.run(flow)
+    assert {"encode", "decode"} <= set(second.cached)
+    for name, decoded in (("of latent", 0), ("of image", on_gpu)):
+        status = first.status(name)
+        assert status == second.status(name)
+        assert (status["source"], status["mode"], status["labels"]["vae"]) == ("this run", "exact", "Faster VAE")
+        row = status["features"]["vae"]
+        assert (row["decoded"], row["encoded"], row["remembered"]) == (decoded, on_gpu, 1)
+        assert row["state"] == ("active" if on_gpu else "fallback")
+    assert "vae" not in first.status("of another")["features"]
