@@ -67,6 +67,7 @@ def test_a_workflow_is_timed_compared_and_profiled(model_file, tmp_path, capsys)
     assert later["equal"]
     assert not later["flat"]
     assert later["statuses"][0]["blocks"]["pack"] > 0
+    assert later["statuses"][0]["features"]["vae"]["state"] == "off"
     assert {"picture", "encode", "sampler", "decode", "save"} <= later["nodes"].keys()
     assert "loader" not in later["nodes"]
     assert sum(later["nodes"].values()) == pytest.approx(later["seconds"], abs=0.2)
@@ -83,9 +84,10 @@ def test_a_mode_is_the_stock_workflow_with_our_nodes_at_each_consumer(name):
     stock, exact = (contenders.for_contender(example, contender) for contender in ("stock", "exact"))
     assert exact == contenders.for_contender(exact, "exact")
     assert contenders.stock(exact) == stock == contenders.stock(contenders.for_contender(example, "compile"))
-    ((sampler, guider),) = graph.samplers(exact).items()
+    (guider,) = graph.samplers(exact).values()
     assert exact[exact[guider]["inputs"]["model"][0]]["inputs"]["mode"] == "exact"
-    assert examples.inputs_of(exact, "QwenKernelStatus")["after"] == [sampler, 0]
+    assert examples.inputs_of(exact, "QwenKernelStatus")["after"] == [examples.node_id(exact, "VAEDecode"), 0]
+    assert exact[examples.inputs_of(exact, "VAEDecode")["vae"][0]]["inputs"]["precision"] == "exact"
     encoders = (node for node in exact.values() if "TextEncode" in node["class_type"] and graph.text_input(node))
     assert {exact[node["inputs"]["clip"][0]]["inputs"]["precision"] for node in encoders} == {"exact"}
 

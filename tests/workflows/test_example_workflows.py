@@ -118,6 +118,13 @@ def test_text_goes_through_the_fast_encoder_except_in_the_comparison(name):
     assert sources == {"CLIPLoader" if name == examples.COMPARISON else "QwenFastTextEncoder"}
 
 
+def test_every_node_takes_its_vae_from_the_fast_one(name):
+    api = examples.load(name)
+    fast = examples.node_id(api, "QwenFastVAE")
+    assert {node["inputs"]["vae"][0] for key, node in api.items() if key != fast and "vae" in node["inputs"]} == {fast}
+    assert api[fast]["inputs"]["precision"] == ("exact" if name == examples.COMPARISON else "fast")
+
+
 @pytest.mark.parametrize("name", [name for name in NAMES if name != examples.COMPARISON])
 def test_the_stock_twin_has_none_of_our_nodes_and_no_loose_link(name):
     example = examples.load(name)

@@ -97,7 +97,9 @@ def stock(request, server):
 def test_exact_saves_stock_s_pixels(server, stock):
     name, expected, _ = stock
     workflow = examples.with_inputs(small(name), "QwenSpeedMode", mode="exact")
-    pixels, status = run(server, examples.with_inputs(workflow, "QwenFastTextEncoder", precision="exact"))
+    for node in ("QwenFastTextEncoder", "QwenFastVAE"):
+        workflow = examples.with_inputs(workflow, node, precision="exact")
+    pixels, status = run(server, workflow)
     assert np.array_equal(pixels, expected)
     assert (status["mode"], status["model"], status["steps"]) == ("exact", "qwen_image21", STEPS[name])
     assert status["blocks"]["stock"] == 0 < status["blocks"]["pack"], status
@@ -108,7 +110,7 @@ def test_the_example_as_it_ships_runs_on_our_blocks(server, stock, on_gpu):
     pixels, status = run(server, small(name))
     assert (status["mode"], status["blocks"]) == ("fast", {"pack": BLOCKS * STEPS[name], "stock": 0}), status
     assert status["features"]["prefix_cache"]["state"] == "active", status
-    for feature in ("norm_modulate", "qk_norm_rope", "swiglu", "cuda_graph"):
+    for feature in ("norm_modulate", "qk_norm_rope", "swiglu", "cuda_graph", "vae"):
         assert status["features"][feature]["state"] == ("active" if on_gpu else "fallback"), status
     assert np.abs(pixels - expected).mean() < np.abs(other - expected).mean() / 4
 

@@ -44,6 +44,8 @@ class Session:
         save = examples.node_id(flow, "SaveImage")
         source = flow[save]["inputs"]["images"] if decode else examples.inputs_of(flow, "VAEDecode")["samples"]
         flow[save] = {"class_type": "Sink", "inputs": {"value": source}}
+        if self.contender != STOCK:
+            examples.inputs_of(flow, "QwenKernelStatus")["after"] = source
         result = self.server.client.run(flow)
         if self.contender != STOCK:
             self.last_status = status = result.status(examples.node_id(flow, "QwenKernelStatus"))

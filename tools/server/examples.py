@@ -15,7 +15,8 @@ TEXT_TO_IMAGE_21 = "qwen_fast_2_1_text_to_image"
 EDIT_21 = "qwen_fast_2_1_edit"
 TURBO_EDIT_21 = "qwen_fast_2_1_turbo_edit"
 STOCK_NODES = {"QwenFastLoader": "UNETLoader", "QwenFastSampler": "KSampler"}
-PASSED_ON = {"QwenSpeedMode": "model", "QwenFastTextEncoder": "clip"}  # the input that a bypassed node gives out
+# The input that a bypassed node gives out.
+PASSED_ON = {"QwenSpeedMode": "model", "QwenFastTextEncoder": "clip", "QwenFastVAE": "vae"}
 
 
 def load(name: str) -> Json:

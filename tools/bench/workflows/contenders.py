@@ -23,10 +23,13 @@ def for_contender(workflow: Json, contender: str) -> Json:
         switches = {name: value for inputs in own for name, value in inputs.items() if isinstance(value, bool)}
         for guider in graph.guiders(flow):
             _insert(flow, guider, "model", "QwenSpeedMode", mode=contender, **switches)
+        precision = "exact" if contender == "exact" else "fast"
         for encoder in graph.encoders(flow, negative=True):
-            _insert(flow, encoder, "clip", "QwenFastTextEncoder", precision="exact" if contender == "exact" else "fast")
+            _insert(flow, encoder, "clip", "QwenFastTextEncoder", precision=precision)
+        for consumer in [key for key, node in flow.items() if "vae" in graph.links(node)]:
+            _insert(flow, consumer, "vae", "QwenFastVAE", precision=precision)
         for sampler, guider in graph.samplers(flow).items():
-            inputs = {"model": flow[guider]["inputs"]["model"], "after": [sampler, 0]}
+            inputs = {"model": flow[guider]["inputs"]["model"], "after": [graph.decoder(flow, sampler) or sampler, 0]}
             flow[f"status of {sampler}"] = {"class_type": "QwenKernelStatus", "inputs": inputs}
     return flow
 

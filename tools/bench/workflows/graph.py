@@ -80,6 +80,13 @@ def encoders(workflow: Json, negative: bool) -> list[str]:
     return list(dict.fromkeys(key for guider in guiders(workflow) for key in behind(guider)))
 
 
+def decoder(workflow: Json, sampler: str) -> str | None:
+    """The node that decodes this sampler's latent as it is, if its image is used."""
+    used = {source for node in workflow.values() for source, _ in links(node).values()}
+    decoders = (key for key, node in workflow.items() if node["class_type"] in ("VAEDecode", "VAEDecodeTiled"))
+    return next((key for key in decoders if key in used and workflow[key]["inputs"]["samples"][0] == sampler), None)
+
+
 def text_input(node: Json) -> str | None:
     return next((name for name in TEXT_INPUTS if name in node["inputs"]), None)
 

@@ -111,6 +111,12 @@ def _remarks(run: Json) -> Iterator[str]:
                 yield status["summary"]
             if encoder.get("state") != "active":
                 yield f"text encoder {encoder.get('state', 'unseen')}: {encoder.get('reason', 'it left no status')}"
+            if _fell_back(status, "vae"):
+                yield f"VAE fallback: {status['features']['vae']['reason']}"
+
+
+def _fell_back(status: Json, feature: str) -> bool:
+    return bool(status["features"].get(feature, {}).get("state") == "fallback")
 
 
 def _on_stock_blocks(status: Json) -> bool:
@@ -162,6 +168,7 @@ def _fast_path(run: Json) -> str:
         return ""
     if any(map(_on_stock_blocks, statuses)):
         return "NO: stock blocks"
-    if any(status["features"].get("text_encoder", {}).get("state") == "fallback" for status in statuses):
-        return "NO: encoder fallback"
+    for feature, name in (("text_encoder", "encoder"), ("vae", "VAE")):
+        if any(_fell_back(status, feature) for status in statuses):
+            return f"NO: {name} fallback"
     return next((str(status["verdict"]) for status in statuses if status["verdict"] != "sped up"), "ran")
