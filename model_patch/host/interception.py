@@ -41,8 +41,8 @@ class _WithoutWeight(nn.Module):
         self.weight = torch.empty(0)
 
     def __getattr__(self, name: str) -> Any:
-        layer = self._modules["layer"]
-        return layer if name == "layer" else getattr(layer, name)
+        """With the layer's private state, dynamic VRAM would take this for a layer to load."""
+        return super().__getattr__(name) if name == "layer" or name.startswith("_") else getattr(self.layer, name)
 
     def forward(self, x: Tensor) -> Any:
         return self.layer(x)

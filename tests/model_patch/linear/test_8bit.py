@@ -139,8 +139,9 @@ def test_modulation_leaves_the_card_only_when_it_must_and_changes_no_bit(monkeyp
     if not roomy.is_dynamic():
         pytest.skip("needs dynamic VRAM")
     monkeypatch.setattr(memory, "room", lambda device: 2**40)
+    loaded = watching(roomy, lambda: was_loaded(roomy.model.diffusion_model.transformer_blocks[0].img_mod[1]))
     expected = sample(roomy)
-    assert was_loaded(roomy.model.diffusion_model.transformer_blocks[0].img_mod[1])
+    assert loaded[-1]
     monkeypatch.setattr(memory, "room", lambda device: 0)
     blocks = tight.model.diffusion_model.transformer_blocks
     loaded = watching(tight, lambda: any(was_loaded(block.img_mod[1]) for block in blocks))
