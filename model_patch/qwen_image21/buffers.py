@@ -41,9 +41,9 @@ def working_memory(context: RunContext, x: Tensor, prefix_rows: int) -> int:
     return rows * len(x) * context.network.inner_dim * x.itemsize
 
 
-def _attention(context: RunContext, options: Options, *qkv_out: Tensor) -> Attention:
-    network = context.network
-    return Attention(context, source_of(network).optimized_attention, head_count(network), options, qkv_out)
+def _attention(context: RunContext, options: Options, *qkv_out: Tensor, planning_forward: int = 1) -> Attention:
+    stock, heads = source_of(context.network).optimized_attention, head_count(context.network)
+    return Attention(context, stock, heads, options, qkv_out, planning_forward)
 
 
 def _weights(context: RunContext, block: SingleBlock, options: Options) -> AbstractContextManager[None]:
@@ -105,7 +105,9 @@ class TargetPass:
         self._modulation = context.arena.take("modulation", modulation.shape, x.dtype)
         self.rows = _rows(own, update, joint[:, :, start:], self._modulation, table)
         self._front = joint[1:3, :, padding:start].unbind()
-        self._attention = _attention(context, options, self.rows.qkv[0], *joint[1:3, :, padding:], self.rows.attended)
+        # With a short prefix, the first forward's launches barely keep up with the card, and would hide no planning.
+        operands = (self.rows.qkv[0], *joint[1:3, :, padding:], self.rows.attended)
+        self._attention = _attention(context, options, *operands, planning_forward=1 + (prefix_rows < rows // 2))
         self.load(x, modulation)
 
     def load(self, x: Tensor, modulation: Tensor) -> None:

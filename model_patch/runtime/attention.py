@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...kernels.attention import attention
 from ...kernels.backend import Refusal
@@ -40,11 +41,13 @@ class Attention:
         heads: int,
         options: Options,
         qkv_out: tuple[Tensor, ...],
+        planning_forward: int = 1,
     ) -> None:
         self._context, self._stock, self._heads, self._options = context, stock, heads, options
         self._q, self._k, self._v, self._out = qkv_out
         *self._by_head, self._out_by_head = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in qkv_out)
         self._shape = (*self._q.shape, self._k.shape[1])
+        self._planning_forward = planning_forward
         self.chosen_by_user = user_chose_attention(stock, options)
         # Sage may sum strided keys in another order, so mode exact keeps to stock's layout.
         self._reads_in_place = not context.policy.stock_arithmetic and is_known_to_keep_nothing(stock, options)
@@ -63,11 +66,16 @@ class Attention:
         context, card = self._context, self._context.policy.card
         chosen = self.chosen_by_user or getattr(child(module, PREFERENCE), "function", None)
         operands = (self._q, self._k, self._v, self._heads, self._out)
-        if chosen or mask is not None or not (card and card.hopper and context.ops.attempt(attention, *operands)):
+        if chosen or card is None:
             self.as_stock(module, mask)
+        elif mask is not None:  # ComfyUI would give it to cuDNN, on any card
+            with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+                self._out_by_head.copy_(nn.functional.scaled_dot_product_attention(*self._by_head, attn_mask=mask))
+        elif not (card.hopper and context.ops.attempt(attention, *operands)):
+            self.as_stock(module)
 
     def go_straight_to_cudnn(self) -> None:
-        self._context.attended.add(self._shape)
+        self._context.attended[self._shape] = self._planning_forward
 
     def _in_8_bits(self, mask: Tensor | None, file_has_chosen: bool) -> bool:
         """Whether it ran. The switch is for one MODEL, so it goes before the flags. The mode alone does not."""
@@ -88,14 +96,15 @@ class Attention:
     def _on_cudnn(self, last_block: bool) -> None:
         """cuDNN keeps the CPU busy for 40 ms or more at each new length, while the card would have nothing to do.
 
-        So on Hopper a run's first forward uses our kernel up to its last block, and cuDNN plans while those compute.
-        This holds whether or not a plan is cached, so the result never depends on earlier prompts.
+        So on Hopper a run uses our kernel up to the last block of its `planning_forward`, and cuDNN plans while those
+        compute. This holds whether or not a plan is cached, so the result never depends on earlier prompts.
         """
         context, card = self._context, self._context.policy.card
-        if last_block or self._q.shape[1] * self._k.shape[1] > MOST_UNPLANNED or not (card and card.hopper):
+        context.attended[self._shape] += last_block
+        if self._q.shape[1] * self._k.shape[1] > MOST_UNPLANNED or not (card and card.hopper):
             self.go_straight_to_cudnn()
         operands = (self._q, self._k, self._v, self._heads, self._out)
-        if self._shape in context.attended or not context.ops.attempt(attention, *operands):
+        if context.attended[self._shape] >= self._planning_forward or not context.ops.attempt(attention, *operands):
             self._out_by_head.copy_(on_cudnn(*self._by_head))
             context.report.count("attention")
 

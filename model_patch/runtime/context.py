@@ -1,5 +1,6 @@
 """What the blocks of one network work with during one run."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
@@ -42,7 +43,7 @@ class RunContext:
         self.ops = Dispatcher(report, dict.fromkeys(features.TRITON, no_kernels) if no_kernels else state.broken)
         self.linears = Linears(self.ops, report, self.arena, state.ferry, self.policy.stock_arithmetic)
         self.why_no_graphs = vendor_refusal(self.device) or (SEVERAL_CARDS if several_cards else None)
-        self.attended: set[Hashable] = set()  # shapes that attention has been through a whole forward with
+        self.attended: Counter[Hashable] = Counter()  # the forwards that attention has been through, by its shape
         self.is_checking = False
 
         if self.policy.stock_arithmetic:
@@ -84,7 +85,7 @@ class RunContext:
     def checking(self) -> Iterator[None]:
         """What runs inside is neither counted nor captured, and has no bearing on what follows."""
         saved = self.is_checking, self.attended
-        self.is_checking, self.attended = True, set(self.attended)
+        self.is_checking, self.attended = True, self.attended.copy()
         try:
             with self.report.withheld():
                 yield
