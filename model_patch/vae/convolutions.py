@@ -11,6 +11,7 @@ from ..host.layers import fetch
 from ..host.types import Layer
 
 CHANNEL_STEP = 8  # cuDNN's tensor-core kernels read 16 bytes at a time
+FEWEST_OUTPUTS = 32  # for 8, cuDNN leaves the tensor cores in 2.1's last layer, which then takes a ninth of a decoding
 
 
 class Filters(NamedTuple):
@@ -48,7 +49,8 @@ def _merge_taps(weight: Tensor, dim: int) -> Tensor:
 def convolve(x: Tensor, weight: Tensor, padding: int = 1, stride: int = 1) -> Tensor:
     """Without the bias, which the next kernel adds for nothing."""
     outputs, inputs = weight.shape[0], weight.shape[-1]
-    more_outputs, more_inputs = (round_up(count, CHANNEL_STEP) - count for count in (outputs, inputs))
+    more_outputs = max(round_up(outputs, CHANNEL_STEP), FEWEST_OUTPUTS) - outputs
+    more_inputs = round_up(inputs, CHANNEL_STEP) - inputs
     if more_outputs or more_inputs:
         weight = functional.pad(weight, (0, more_inputs, 0, 0, 0, 0, 0, more_outputs))
         x = functional.pad(x, (0, more_inputs)) if more_inputs else x

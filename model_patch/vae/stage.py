@@ -14,7 +14,7 @@ from ..host.sampling import stop_if_cancelled
 from .steps import Attention, Step
 from .stream import Stream
 
-STRIP_VALUES = 2**26  # in a strip's largest tensor
+STRIP_VALUES = 2**26  # in a strip's largest tensor; on an H200, twice that is up to 7% faster, in up to 70% more VRAM
 ROWS_PER_HALO_ROW = 8  # at least, so that no more than a quarter of the work is done twice
 TENSORS_IN_A_STRIP = 4  # alive at once, with a fork or cuDNN's workspace
 VALUE_BYTES = 2
