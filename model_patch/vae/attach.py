@@ -81,7 +81,10 @@ class FastVae(vaes.Vae):  # type: ignore[misc]
         if not vae_layers.is_known(self):
             return OTHER_VAE
         model = self.first_stage_model
-        return vaes.patch_refusal(self) or vae_layers.change_refusal(model, getattr(model, half.part))
+        try:
+            return vaes.patch_refusal(self) or vae_layers.change_refusal(model, getattr(model, half.part))
+        except Exception as error:  # In a ComfyUI of another age, the VAE may be built otherwise.
+            return _refusal_for(error)
 
     def _run(
         self, work: Callable[[OneCall], Tensor], pixels: Tensor | None, report: Report, network: FastHalf | None = None

@@ -190,6 +190,12 @@ def test_a_comfyui_that_computes_otherwise_runs_on_stock(change):
         assert_stock_ran(fast, usual, reason)
 
 
+def test_a_vae_that_lacks_a_part_runs_on_stock():
+    usual = stock()
+    del usual.first_stage_model.conv1
+    assert_stock_ran(through_node(usual), usual, "the fast VAE failed")
+
+
 def test_a_wrong_latent_gets_stocks_own_error():
     usual, wrong = stock(), torch.zeros(1, 4, 1, 5, 5)
     with pytest.raises(RuntimeError) as expected:
