@@ -7,6 +7,12 @@ import shutil
 import pytest
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+SETTINGS = {
+    "Comfy.TutorialCompleted": True,
+    "Comfy.Minimap.Visible": False,
+    "Comfy.Locale": "en",
+    "Comfy.VersionCompatibility.DisableWarnings": True,  # with a ComfyUI that pins a newer frontend, they cover buttons
+}
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +30,7 @@ def editor(chromium, server, client, example_files):
     from graph_editor import Editor
     from playwright.sync_api import sync_playwright
 
-    client.post("/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Locale": "en"})
+    client.post("/settings", SETTINGS)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
         yield Editor(browser.new_page(viewport={"width": 1500, "height": 900}, reduced_motion="reduce"), server.url)
