@@ -69,8 +69,9 @@ class Attention:
         if chosen or card is None:
             self.as_stock(module, mask)
         elif mask is not None:  # ComfyUI would give it to cuDNN, on any card
+            q, k, v = self._by_head
             with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-                self._out_by_head.copy_(nn.functional.scaled_dot_product_attention(*self._by_head, attn_mask=mask))
+                self._out_by_head.copy_(nn.functional.scaled_dot_product_attention(q, k, v, mask))
         elif not (card.hopper and context.ops.attempt(attention, *operands)):
             self.as_stock(module)
 

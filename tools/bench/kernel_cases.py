@@ -126,12 +126,12 @@ def _attention_in_8_bits() -> Iterator[Case]:
 
 
 def _by_head(x: Tensor) -> Tensor:
-    return x.unflatten(-1, (-1, WIDTH // HEADS)).transpose(1, 2)
+    return x.view(*x.shape[:2], -1, WIDTH // HEADS).transpose(1, 2)
 
 
-def _sdpa(backend: SDPBackend, *operands: Tensor) -> Tensor:
+def _sdpa(backend: SDPBackend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     with sdpa_kernel(backend):
-        return torch.nn.functional.scaled_dot_product_attention(*map(_by_head, operands))
+        return torch.nn.functional.scaled_dot_product_attention(_by_head(q), _by_head(k), _by_head(v))
 
 
 def _microseconds(calls: list[Call]) -> float:
