@@ -2,7 +2,7 @@
 
 import importlib
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import nn
 from ...kernels.backend import Refusal
 from . import overrides
 from .residency import Pinned, Source
-from .types import Options
+from .types import BaseModel, Options
 from .version import UPDATE_BOTH
 
 try:
@@ -66,10 +66,30 @@ def prefetched(sources: Sequence[Source], device: torch.device, options: Options
         _host.prefetch_queue_pop(queue, device, None)
 
 
-def release(layers: Iterable[nn.Module]) -> None:
-    """Unpins those that a stopped forward has left prefetched, as ComfyUI would once the node has ended."""
-    if any("_prefetch" in vars(layer) for layer in layers):
-        _host.cleanup_prefetch_queues()
+def release(network: BaseModel | nn.Module) -> None:
+    """Undoes the fetches that an error has left half done.
+
+    ComfyUI would take such a layer for prefetched from then on, and read whatever lies where its weight was to go.
+    """
+    for layer in (layer for layer in network.modules() if "_prefetch" in vars(layer)):
+        attributes = vars(layer)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # its copy may be under way
+        for patch in filter(None, (attributes.get(f"{part}_lowvram_function") for part in ("weight", "bias"))):
+            patch.clear_prepared()
+        if attributes.pop("_prefetch")["signature"] is not None:
+            pages, *place = attributes["_v"]
+            pages.unpin(*place)
+        attributes["_v_signature"] = None  # it is set before a LoRA is baked in
+
+
+@contextmanager
+def released_on_error(network: BaseModel | nn.Module) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        release(network)
+        raise
 
 
 def _streams(sources: Sequence[Source], device: torch.device) -> bool:

@@ -17,6 +17,7 @@ from .vae_layers import UNPATCH
 Vae = comfy.sd.VAE
 Copy = TypeVar("Copy")
 MOST_LOCKED = 2**27  # bytes for one copy; PyTorch keeps the RAM that it has locked
+SMALLEST_TILE, LARGEST_TILE = 32, 128  # sides in the latent, after running out of memory
 SETTINGS = ("vae_dtype", "device", "output_device", "crop_input", "pad_channel_value", "not_video", "process_input")
 
 
@@ -77,6 +78,15 @@ class OneCall(Vae):  # type: ignore[misc,valid-type]
     """Stock's VAE for the length of one call, so that nothing shared is patched."""
 
     fell_back_to_tiles = False
+    _largest_tile: int | None = None
+
+    @classmethod
+    def of(cls, vae: Any) -> "OneCall":
+        """A later node may have wrapped the VAE's methods. This call comes from inside those wrappers."""
+        call = copy_as(vae, cls)
+        for name in ("encode", "encode_tiled", "decode", "decode_tiled"):
+            call.__dict__.pop(name, None)
+        return call
 
     def run_on(self, network: StillNetwork) -> None:
         process_input: Callable[[Tensor], Tensor] = vars(self)["process_input"]
@@ -84,6 +94,17 @@ class OneCall(Vae):  # type: ignore[misc,valid-type]
         self.first_stage_model = _FirstStage(network)
         self.process_input = lambda pixels: process_input(_upload(pixels, device))
         self.memory_used_encode = self.memory_used_decode = lambda shape, dtype: network.memory(_one_picture(shape))
+
+    def decode(self, samples_in: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Out of memory, ComfyUI takes tiles as large as the estimate allows. Ours would allow the whole picture."""
+        if isinstance(self.first_stage_model, _FirstStage):
+            self._largest_tile = min(max(max(samples_in.shape[-2:]) // 2, SMALLEST_TILE), LARGEST_TILE)
+        return super().decode(samples_in, *args, **kwargs)
+
+    def decode_tiled_3d(self, samples: Tensor, **tiles: Any) -> Any:
+        if (side := self._largest_tile) and tiles.get("tile_x", 0) > side:
+            tiles |= {"tile_x": side, "tile_y": side, "overlap": (1, side // 4, side // 4)}
+        return super().decode_tiled_3d(samples, **tiles)
 
     def encode_tiled_(self, *args: Any, **kwargs: Any) -> Any:
         self.fell_back_to_tiles = True

@@ -72,7 +72,7 @@ class PrefixCache:
     def recall(self, condition: Condition, key: Hashable) -> Entry | None:
         """Among the last run's."""
         for entry in self._kept if key is not None else ():
-            if entry.key == key and entry.serves(condition) and entry.store.card.resume():
+            if entry.key == key and entry.serves(condition) and entry.store.resume():
                 self._kept.remove(entry)
                 self._in_use.append(entry)
                 return entry

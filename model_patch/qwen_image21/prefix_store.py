@@ -81,6 +81,15 @@ class PrefixStore:
             self._upload(next((later for later in self._in_ram if later > block), min(self._in_ram)))
         return self._on_card[block] if slot is None else slot.data
 
+    def resume(self) -> bool:
+        """Whether it is still whole. A prefix that is all in RAM loses nothing with its slots."""
+        if self.card.resume():
+            return True
+        if self._on_card or not self._in_ram:
+            return False
+        self._slots = list(map(_Slot, self.card.allocate([(slot.data.shape, torch.uint8) for slot in self._slots])))
+        return True
+
     def suspend(self) -> None:
         self._settle()
         self.card.suspend()

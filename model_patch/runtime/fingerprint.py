@@ -21,16 +21,23 @@ END_BYTES = 64
 
 
 def fingerprint(layers: Iterable[Layer]) -> tuple[int, ...]:
-    """A number for each tensor, which does not depend on where that lives."""
+    """Of their weights, scales and biases."""
+    tensors = ((x, is_packed(layer)) for layer in layers for x in own_tensors(layer))
+    return fingerprint_of(_ends(x.as_subclass(Tensor)) if packed else x for x, packed in tensors)
+
+
+def fingerprint_of(given: Iterable[Tensor]) -> tuple[int, ...]:
+    """A number for each tensor. It is the same in RAM and on the card."""
     diagonals: dict[tuple[object, ...], Tensor] = {}
     alike: defaultdict[tuple[object, ...], dict[int, Tensor]] = defaultdict(dict)
-    tensors = [(x, is_packed(layer)) for layer in layers for x in own_tensors(layer) if x.numel() and not x.is_meta]
-    for place, (tensor, packed) in enumerate(tensors):
-        plain = tensor.as_subclass(Tensor)
-        # Nothing writes into those, and touching each row could fetch the whole file from the disk.
-        sample = _ends(plain) if packed or is_read_from_file(plain) else _of_each_row(plain, diagonals)
-        alike[sample.device, sample.dtype, len(sample)][place] = sample
     sums: dict[int, int] = {}
+    tensors = [x for x in given if x.numel() and not x.is_meta]
+    for place, tensor in enumerate(tensors):
+        if is_read_from_file(tensor):  # nothing can write into it, and reading could fetch it from the disk
+            sums[place] = tensor.data_ptr()
+        else:
+            sample = _of_each_row(tensor.as_subclass(Tensor), diagonals)
+            alike[sample.device, sample.dtype, len(sample)][place] = sample
     for samples in alike.values():  # together, since each trip to the card's results is a wait
         words = torch.stack(list(samples.values()))
         words = (words.view(torch.int32) if words.itemsize == 8 else words).long()  # or two top bits would cancel
@@ -40,6 +47,7 @@ def fingerprint(layers: Iterable[Layer]) -> tuple[int, ...]:
 
 
 def _ends(tensor: Tensor) -> Tensor:
+    """Nothing writes into packed weights, and touching each row could fetch their whole file from the disk."""
     raw = tensor.reshape(-1).view(torch.uint8)
     return torch.cat([raw[:END_BYTES], raw[-END_BYTES:]])
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ...kernels.backend import Refusal, is_out_of_memory
+from ..host.prefetch import released_on_error
 from ..host.sampling import is_cancel
 from ..host.version import UPDATE
 from .context import RunContext
@@ -19,7 +20,7 @@ def must_pass(error: Exception) -> bool:
 def guarded(context: RunContext, what: str, work: Callable[[], Result]) -> Result | Refusal:
     """What `work` counts is passed on only if it succeeds, and only then, so the error of `strict` is never caught."""
     try:
-        with context.report.withheld() as tally:
+        with context.report.withheld() as tally, released_on_error(context.patcher.model):
             result = work()
     except Exception as error:
         if must_pass(error):

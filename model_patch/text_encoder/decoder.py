@@ -22,9 +22,14 @@ class Decoder(Tower):
     _keys_values: Tensor | None = None  # the prefix's, [blocks, rows, heads, width]
 
     def decode(
-        self, prefix: SharedPrefix, patches: Hashable, stock: Callable[..., Outputs], *args: Any, **kwargs: Any
+        self,
+        prefix: SharedPrefix,
+        weights: Callable[[], Hashable],
+        stock: Callable[..., Outputs],
+        *args: Any,
+        **kwargs: Any,
     ) -> Outputs:
-        """Stands in for `stock`, ComfyUI's loop over the blocks. Equal `patches` mean equal weights."""
+        """Stands in for `stock`, ComfyUI's loop over the blocks. `weights` gives a key that changes with them."""
         prompt = Prompt.of(args, kwargs)
         if prompt is None:
             return stock(*args, **kwargs)
@@ -39,7 +44,7 @@ class Decoder(Tower):
                 self._causal, self._keys_values, self._prefix_rows, self._stream = None, None, 0, None
 
         # The first-use check has seen the later rows only beside their prefix, so those must be of the same kind.
-        key = (patches, context.policy, prompt.later_rows <= FEW_ROWS, *(block.layout for block in self._blocks))
+        key = (weights(), context.policy, prompt.later_rows <= FEW_ROWS, *(block.layout for block in self._blocks))
         if any(has_foreign_functions(linear.layer) for block in self._blocks for linear in block.linears):
             return run(kwargs, prompt.prefix_rows, None)
         if prefix.holds(key, prompt):

@@ -1,7 +1,7 @@
 """One encoding, from after ComfyUI has loaded the encoder until its report is in the conditioning."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from ...kernels.backend import Refusal, is_out_of_memory
 from ..host import encoders, overrides
 from ..host.encoder_blocks import OTHER_ENCODER, QWEN3_VL, Design, towers_of
 from ..host.encoders import Encoded
+from ..host.prefetch import released_on_error
 from ..host.sampling import is_cancel
 from ..host.types import Patcher
 from ..host.version import UPDATE, version_refusal
@@ -21,6 +22,7 @@ from ..linear.plan import Plan
 from ..linear.policy import Policy
 from ..report.counters import BLOCK, Report
 from ..runtime.context import RunContext
+from ..runtime.fingerprint import fingerprint
 from ..runtime.pictures import Pictures
 from ..runtime.state import ModelState, state_for
 from ..settings import Settings
@@ -44,7 +46,7 @@ def encode(precision: str, patcher: Patcher, stock: Callable[[], Encoded]) -> En
     while True:
         report = Report()
         try:
-            with ExitStack() as patches:
+            with ExitStack() as patches, released_on_error(patcher.model):
                 Encoding(precision, patcher, refused, report, patches).set_up()
                 encoded = stock()
         except TowerRefusedError as error:
@@ -79,6 +81,7 @@ class Encoding:
     ) -> None:
         self._precision, self._patcher, self._refused = precision, patcher, refused
         self._report, self._patches = report, patches
+        self._fingerprints: dict[nn.Module, Hashable] = {}
 
     def set_up(self) -> None:
         networks = encoders.transformers(self._patcher)
@@ -107,7 +110,7 @@ class Encoding:
         prefix = state.prefix_cache
         self._patches.callback(prefix.suspend)
         prefix.resume()
-        decode = partial(decoder.decode, prefix, (name, self._patcher.patches_uuid), loop.forward)
+        decode = partial(decoder.decode, prefix, partial(self._weights_key, loop), loop.forward)
         self._patches.enter_context(overrides.block_forwards([(loop, decode)]))
 
     def _context(self, networks: dict[str, nn.Module]) -> RunContext | None:
@@ -124,6 +127,12 @@ class Encoding:
         self._patches.callback(_finish, state)
         state.graphs.verify()
         return RunContext(self._patcher, Plan(policy, {}), state, self._report, lambda layer: None, several_cards=False)
+
+    def _weights_key(self, tower: nn.Module) -> Hashable:
+        if tower not in self._fingerprints:
+            layers: list[Any] = list(tower.modules())
+            self._fingerprints[tower] = fingerprint(layers)
+        return self._patcher.patches_uuid, self._fingerprints[tower]
 
     def _is_fast(self, design: Design) -> bool:
         if refusal := self._refused.get(design):
@@ -145,8 +154,8 @@ class Encoding:
         plain = isinstance(pixels, Tensor) and all(isinstance(value, str | int) for _, value in settings)
         towers = towers_of(network)
         design = towers.vision if context and towers and self._is_fast(towers.vision) else None
-        key = (self._patcher.patches_uuid, design, device, *settings)
         repeatable = plain and encoders.sees_repeatably(self._patcher, name, network, stock)
+        key = (repeatable and self._weights_key(network.get_submodule("visual")), design, device, *settings)
         if repeatable and (result := pictures.recall(key, embed["data"])) is not None:
             self._report.count(REMEMBERED)
             return result

@@ -1,19 +1,21 @@
 """Gives a VAE a precision. Each of its calls runs on our network if it can, and otherwise on stock's."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import Tensor
 
 from ...kernels.backend import Refusal
 from ..host import vae_layers, vaes
+from ..host.prefetch import released_on_error
 from ..host.vaes import OneCall
 from ..host.version import UPDATE
 from ..report import vae as status
 from ..report.counters import Report
 from ..report.vae import REMEMBERED, STOCK
 from ..runtime import pictures
+from ..runtime.fingerprint import fingerprint_of
 from ..runtime.guard import must_pass
 from . import halves
 from .halves import DECODER, ENCODER, FastHalf, Half, RefusedError
@@ -70,7 +72,8 @@ class FastVae(vaes.Vae):  # type: ignore[misc]
                 refusal = changed or (SEVERAL_FRAMES if frames > 1 else halves.refusal(self, half))
                 try:
                     if refusal is None:
-                        return self._run(work, pixels, report, FastHalf(self, half, report))
+                        with released_on_error(self.first_stage_model):
+                            return self._run(work, pixels, report, FastHalf(self, half, report))
                 except Exception as error:
                     refusal = _refusal_for(error)
             result = self._run(work, pixels, report)  # if the input is at fault, stock raises its own error
@@ -89,21 +92,25 @@ class FastVae(vaes.Vae):  # type: ignore[misc]
     def _run(
         self, work: Callable[[OneCall], Tensor], pixels: Tensor | None, report: Report, network: FastHalf | None = None
     ) -> Tensor:
-        call = vaes.copy_as(self, OneCall)
+        call = OneCall.of(self)
         if network is not None:
             call.run_on(network)
         if pixels is None:
             return work(call)
-        key = vaes.encoding_key(self), network is None, pixels.stride()  # stock's rounding follows the layout
-        latent: Tensor | None = self.remembered.recall(key, pixels)
+        how = vaes.encoding_key(self), network is None, pixels.stride()  # stock's rounding follows the layout
+        latent: Tensor | None = self.remembered.recall((how, self._fingerprint()), pixels)
         if latent is not None:
             report.count(REMEMBERED)
         else:
             latent = work(call)
             if not call.fell_back_to_tiles:
-                self.remembered.keep(key, pixels, latent)
+                self.remembered.keep((how, self._fingerprint()), pixels, latent)  # now that the weights are loaded
         self.remembered.trim()
         return latent
+
+    def _fingerprint(self) -> Hashable:
+        parts = (part for name, part in self.first_stage_model.named_children() if name != DECODER.part)
+        return fingerprint_of(weight for part in parts for weight in part.parameters())
 
 
 def _refusal_for(error: Exception) -> Refusal:

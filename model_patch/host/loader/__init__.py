@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from ....kernels.backend import Refusal
-from .. import overrides, sampling
+from .. import overrides, prefetch, sampling
 from ..types import Guider, Layer, Patcher
 from .addresses import Addresses
 from .contract import Contract
@@ -34,6 +34,8 @@ class Loader:
         self._placed, self._off_card = run.enter_context(ExitStack()), run.enter_context(ExitStack())
         self._bring_back: Callable[[Layer], None] = lambda layer: None
         run.enter_context(self._loading(patcher))
+        for one in filter(None, (patcher, placement.copies)):
+            self._placed.enter_context(prefetch.released_on_error(one.model))
         if placement.copies:
             run.enter_context(loading_once(placement.copies))
         if patcher is guider.model_patcher:  # ComfyUI loads the clones for other cards along with it

@@ -60,7 +60,7 @@ class Addresses:
         try:
             yield
         finally:
-            prefetch.release(ours)  # or ComfyUI would later unpin other addresses than it pinned
+            prefetch.release(model)  # while the layers have the addresses that were pinned
             contents = [_move(layer, stocks[layer], {}) for layer in ours]
             _left[model] = _Left((model.current_weight_patches_uuid, places), traces_of_load(self._patcher), contents)
 

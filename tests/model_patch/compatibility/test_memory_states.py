@@ -5,6 +5,7 @@ from contextlib import ExitStack
 import comfy.memory_management
 import comfy.model_management
 import comfy.multigpu
+import comfy.ops
 import pytest
 import torch
 from comparing import CLOSE_IN_8_BITS, MODES, assert_differs, assert_matches, follow_stock, narrow
@@ -182,6 +183,31 @@ def test_copies_that_are_put_in_order_later_stay_on_the_card(monkeypatch):
     expected = [sample(ours) for _ in range(3)][-1]  # by then ComfyUI's pass over the layers is skipped
     monkeypatch.setattr(memory, "room", lambda device: 2**30)
     assert torch.equal(sample(ours), expected)
+    assert_fast_path(ours)
+
+
+@pytest.mark.gpu
+@dynamic_only
+@pytest.mark.parametrize("room", [0, 2**40], ids=["rearranged", "in ComfyUI's order"])
+def test_running_out_of_memory_inside_a_fetch_leaves_no_layer_on_other_weights(monkeypatch, room):
+    monkeypatch.setattr(memory, "room", lambda device: room)
+    stock, resolve = load(), comfy.ops.resolve_cast_module_with_vbar
+    sample(stock)  # on Hopper, stock's first run in a process differs from its repeats
+    expected, ours = (sample(stock), sample(moded(load()))), moded(stock)
+    victim = stock.model.diffusion_model.transformer_blocks[1].attn.to_q
+
+    def short_of_memory(layer, *args, **kwargs):
+        if layer is victim:
+            raise torch.OutOfMemoryError("out of memory")
+        return resolve(layer, *args, **kwargs)
+
+    with monkeypatch.context() as failing:
+        failing.setattr(comfy.ops, "resolve_cast_module_with_vbar", short_of_memory)
+        with pytest.raises(torch.OutOfMemoryError):
+            sample(ours)
+    assert not hasattr(victim, "_prefetch")
+    assert torch.equal(sample(stock), expected[0])
+    assert torch.equal(sample(ours), expected[1])
     assert_fast_path(ours)
 
 

@@ -75,6 +75,18 @@ def test_the_next_run_finds_its_weights_unless_something_came_between(staged, be
         assert (first._v_signature is None) == bool(between)
 
 
+def test_a_fetch_that_an_error_cut_short_is_undone_at_our_addresses(staged):
+    """ComfyUI removes its mark only when a fetch succeeds, and reads a marked layer from where that one went."""
+    patcher, pages, layers = staged
+    layer = layers[0]
+    with Addresses(patcher).rearranged(layers):
+        layer._prefetch = {"signature": pages.fault(*layer._v[1:])}
+        pages.load(layer)
+    assert (hasattr(layer, "_prefetch"), pages.pins) == (False, 0)
+    with Addresses(patcher).rearranged(layers):
+        assert layer._v_signature is None
+
+
 def test_layers_with_state_that_we_do_not_know_are_not_moved(staged):
     patcher, _, layers = staged
     stocks, layers[0]._v_generation = places(patcher), 1

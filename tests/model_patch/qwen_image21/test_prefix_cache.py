@@ -253,6 +253,15 @@ def test_dynamic_vram_takes_it_back_between_runs(entries):
     assert reads(ours) == FILLED
 
 
+def test_a_prefix_in_ram_outlasts_its_slots_on_the_card(entries):
+    ours = with_cache(moded(model()), device="cpu")
+    expected = sample(ours)
+    for entry in entries:
+        entry.store.card.clear()
+    assert torch.equal(sample(ours), expected)
+    assert reads(ours) == KEPT
+
+
 @pytest.mark.parametrize("stop", [comfy.model_management.InterruptProcessingException, ValueError])
 def test_a_half_filled_prefix_is_not_kept(monkeypatch, stop):
     expected, ours, put = sample(moded(model())), moded(model()), prefix_cache.Entry.put

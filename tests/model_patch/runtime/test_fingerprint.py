@@ -39,11 +39,12 @@ def test_rows_that_change_places_count():
     assert fingerprint([layer]) != before
 
 
-def test_of_a_file_that_is_mapped_read_only_just_the_ends_are_touched():
+def test_a_file_that_is_mapped_read_only_is_known_by_its_address():
     layer = linear()
     setattr(layer.weight.untyped_storage(), FILE_RANGE, object())
     before = fingerprint([layer])
-    layer.weight[2:-2] = 0
+    mapped = layer.weight.zero_()
     assert fingerprint([layer]) == before
-    layer.weight[-1] = 0
+    layer.weight = torch.nn.Parameter(mapped.clone(), requires_grad=False)
+    setattr(layer.weight.untyped_storage(), FILE_RANGE, object())
     assert fingerprint([layer]) != before

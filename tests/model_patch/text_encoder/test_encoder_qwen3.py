@@ -1,6 +1,7 @@
 """Qwen3-VL, the encoder of Qwen-Image 2.1: its formats, and the prefix that prompts with the same pictures share."""
 
 import comfy.model_management
+import comfy.ops
 import pytest
 import torch
 from encoders import NARROW3, PROMPT, WIDE3, clip3, encode, network, ours, picture, with_lora
@@ -68,6 +69,16 @@ def test_a_prefix_is_never_stale():
         encode(fast, "a", PICTURES)
         assert encode(fast, "b", PICTURES)[1]["shared_tokens"] == PREFIX
         checked(*change, shared_tokens=0)
+
+
+@pytest.mark.parametrize(("name", "remembered"), [("model.layers.0.mlp.down_proj", 2), ("visual.merger.linear_fc2", 0)])
+def test_a_weight_that_is_changed_in_place_shows(name, remembered):
+    stock = clip3(format="bf16")
+    fast = ours(stock)
+    encode(fast, "a", PICTURES)
+    network(stock).get_submodule(name).weight.data.neg_()
+    fast.patcher.partially_unload(fast.patcher.offload_device, 1e32)  # dynamic VRAM has a copy on the card
+    checked(fast, stock, "b", PICTURES, shared_tokens=0, remembered=remembered)
 
 
 def test_a_prefix_is_given_back(monkeypatch):
@@ -141,3 +152,23 @@ def test_at_full_width_resident_and_streamed():
         results = [encode(fast, PROMPT, pictures) for _ in range(2)]
     assert all(torch.equal(values, expected) for values, _ in results)
     assert (results[1][1]["streamed"], results[1][1]["shared_tokens"] > 2000) == (WIDE3.layers, True)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not DYNAMIC, reason="needs dynamic VRAM")
+def test_stock_takes_over_rightly_after_a_streamed_fetch_ran_out_of_memory(monkeypatch):
+    stock, resolve = clip3(), comfy.ops.resolve_cast_module_with_vbar
+    victims = [network(stock).model.layers[1].mlp.up_proj]
+
+    def short_of_memory(layer, *args, **kwargs):
+        if layer in victims:
+            victims.clear()
+            raise torch.OutOfMemoryError("out of memory")
+        return resolve(layer, *args, **kwargs)
+
+    with room_for(0):
+        expected, _ = encode(stock)
+        monkeypatch.setattr(comfy.ops, "resolve_cast_module_with_vbar", short_of_memory)
+        values, report = encode(ours(stock))
+    assert "ran out of memory" in report["reason"]
+    assert torch.equal(values, expected)

@@ -49,6 +49,31 @@ def test_only_the_same_picture_is_remembered(precision):
     assert row["remembered"] == 0
 
 
+@pytest.mark.parametrize("name", ["encoder.head.2.weight", "encoder.head.0.gamma", "conv1.bias"])
+def test_a_weight_that_is_changed_in_place_shows(name):
+    usual = stock()
+    vae = through_node(usual, "exact")
+    vae.encode(picture())
+    comfy.model_management.unload_all_models()  # or the change would be to dynamic VRAM's copy
+    usual.first_stage_model.get_parameter(name).data.add_(1)
+    with status_row() as row:
+        assert torch.equal(vae.encode(picture()), usual.encode(picture()))
+    assert row["remembered"] == 0
+
+
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_a_later_node_s_wrapper_is_called_once(precision):
+    vae, calls = through_node(stock(), precision), []
+    expected, inner = vae.decode(latent(vae)), vae.decode
+
+    def wrapper(samples):
+        calls.append(samples)
+        return inner(samples) if len(calls) == 1 else pytest.fail("it was entered again")
+
+    vae.decode = wrapper
+    assert torch.equal(vae.decode(latent(vae)), expected)
+
+
 def test_the_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(pictures, "MOST_BYTES", int(2.5 * picture().nbytes))
     vae = through_node(stock(), "exact")
@@ -123,6 +148,20 @@ def test_without_room_it_falls_back_to_tiles_and_forgets_their_result(family, mo
     with status_row() as row:
         fast.encode(picture())
     assert row == active(encoded=1)
+
+
+def test_tiles_are_smaller_than_the_picture_that_had_no_room(monkeypatch):
+    fast, run = through_node(stock()), network.Network.__call__
+
+    def short_of_memory(self, x, ops):
+        if max(x.shape[1:]) > 32:
+            raise torch.OutOfMemoryError("out of memory")
+        return run(self, x, ops)
+
+    monkeypatch.setattr(network.Network, "__call__", short_of_memory)
+    with status_row() as row:
+        assert fast.decode(latent(fast, 2, 64)).shape[-3:-1] == (16, 512)
+    assert row["state"] == "active"
 
 
 def test_several_frames_run_on_stock():
