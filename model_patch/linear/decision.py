@@ -3,25 +3,18 @@
 from dataclasses import dataclass, replace
 
 from ...kernels.backend import Refusal
-from ...kernels.formats import FP8_TYPES, ROTATION_GROUP, Format, LowRank
-from ..host.layers import has_bias, stored_dtype
+from ...kernels.formats import ROTATION_GROUP, Format, LowRank
 from ..host.modules import is_plain
 from ..host.residency import Source
 from ..host.types import Layer
-from .formats import recognise
+from .formats import recognise, why_unknown
 from .formats.converted import Converted, Copy
-from .formats.gguf import OWN_PATCHES, type_refusal
-from .formats.protocol import Role, Use, WeightFormat
+from .formats.protocol import Role, Rounding, Use, WeightFormat
 from .policy import Policy
 
 REPLACED = Refusal(
     "a linear layer has its own forward, such as a bypass LoRA's", "Load LoRAs with the ordinary Load LoRA node."
 )
-FOREIGN = Refusal(
-    "a linear layer has a format that only its own code reads, such as nvfp4",
-    "A bf16, fp8, int8 convrot or GGUF file runs wholly on the fast path.",
-)
-OTHER_TYPE = Refusal("the weights are stored in another type than the model computes in")
 AS_STOCK = Refusal("stock's own quantised layers run, to keep its arithmetic", "Use mode fast with native_kernels on.")
 NO_RAM = Refusal(
     "too little RAM is free for 8-bit copies of the layers, so they run as in mode fast",
@@ -87,9 +80,10 @@ class Decision:
     def patched_at_each_call(self, policy: Policy) -> "Decision":
         """ComfyUI then hands over 16-bit weights, so quantising the input would only lose precision."""
         wanted = self.role.wants_8_bits(policy.mode)
-        if self.format and self.format.is_packed and self.role is not Role.MODULATION and not self.why_called:
-            why_16_bit = OWN_PATCHES if wanted else None
-            return Decision(self.original, self.role, self.format, why_called=OWN_PATCHES, why_16_bit=why_16_bit)
+        why_called = self.format.why_called_if_patched if self.format else None
+        if why_called and self.role is not Role.MODULATION and not self.why_called:
+            why_16_bit = why_called if wanted else None
+            return Decision(self.original, self.role, self.format, why_called=why_called, why_16_bit=why_16_bit)
         if self.copy is not None or self.input_format is None:
             return self
         return replace(self, input_format=None, why_16_bit=REPATCHED if wanted else None)
@@ -98,26 +92,24 @@ class Decision:
 def decide(policy: Policy, layer: Layer, role: Role, patched: bool, dynamic: bool) -> Decision:
     """`patched` says that ComfyUI adds a LoRA or another patch to the weights, and `dynamic` how it loads them."""
     format, wanted = recognise(layer, dynamic), role.wants_8_bits(policy.mode)
-    why_called = type_refusal(layer) or FOREIGN if format is None else _why_called(policy, layer, format, dynamic)
+    why_called = why_unknown(layer) if format is None else _why_called(policy, layer, format, dynamic)
     if why_called or format is None or policy.stock_arithmetic or policy.card is None:
         why_16_bit = policy.why_no_kernels or why_called if wanted else None
         return Decision(layer, role, format, why_called=why_called, why_16_bit=why_16_bit)
 
     input_format, needs_copy = format.choose(Use(policy.mode, role, patched, policy.card))
-    eight_bit = format.dtype.itemsize == 1
-    patch_is_rounded = patched and eight_bit and not format.is_packed
+    patch_is_rounded = patched and format.patch_rounding is not Rounding.NONE
     # On a 16-bit weight cuBLAS is as fast as our kernel, which gains only by joining layers or by keeping rows apart.
-    pays = eight_bit or role is Role.MODULATION or (role is Role.TEXT_QKV and policy.fuse_text_qkv)
-    rounds = bool(input_format or format.stock_input or patch_is_rounded)
+    pays = format.is_quantized or role is Role.MODULATION or (role is Role.TEXT_QKV and policy.fuse_text_qkv)
+    rounds = bool(input_format or format.stock_quantizes_input or patch_is_rounded)
     size = format.size(layer)
     decision = Decision(layer, role, format, size, few_rows=pays and not role.many_rows)
     decision = replace(decision, rounds_to_8_bits=rounds, patch_is_rounded=patch_is_rounded)
     if needs_copy:
         wants_copy = None if layer.in_features % ROTATION_GROUP else input_format
         return replace(decision, wants_copy=wants_copy, why_16_bit=REPATCHED if wanted else None)
-    # Stock rounds a streamed layer's LoRA only if it multiplies in 8 bits. To round others would lose to stock.
-    keeps_lora = not format.stock_input or (policy.mode == "8bit" and format.dtype in FP8_TYPES)
-    return replace(decision, input_format=input_format, lora_in_16_bits=patch_is_rounded and keeps_lora)
+    lora_in_16_bits = patch_is_rounded and format.streams_patch_in_16_bits(policy.mode)
+    return replace(decision, input_format=input_format, lora_in_16_bits=lora_in_16_bits)
 
 
 def _why_called(policy: Policy, layer: Layer, format: WeightFormat, dynamic: bool) -> Refusal | None:
@@ -125,7 +117,4 @@ def _why_called(policy: Policy, layer: Layer, format: WeightFormat, dynamic: boo
         return REPLACED
     if policy.stock_arithmetic and not format.stock_is_dense:
         return AS_STOCK
-    if format.is_packed:
-        return None
-    types = [format.dtype, *([stored_dtype(layer, "bias", dynamic)] if has_bias(layer) else [])]
-    return OTHER_TYPE if any(dtype != policy.dtype and dtype.itemsize > 1 for dtype in types) else None
+    return format.type_refusal(layer, policy.dtype, dynamic)

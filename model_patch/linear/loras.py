@@ -44,7 +44,7 @@ def _are_untouched(patcher: Patcher, taken: Mapping[str, Taken]) -> bool:
 
 
 def _find(patcher: Patcher, policy: Policy) -> dict[str, Taken]:
-    network, dynamic, taken, eight_bit = patchers.network(patcher), patcher.is_dynamic(), {}, False
+    network, dynamic, taken, quantized = patchers.network(patcher), patcher.is_dynamic(), {}, False
     swapped = patchers.swapped_prefixes(patcher)
     for name in loras.patched_layers(patcher):
         with suppress(KeyError):
@@ -52,8 +52,8 @@ def _find(patcher: Patcher, policy: Policy) -> dict[str, Taken]:
             format = recognise(layer, dynamic)
             usable = format and is_plain(layer, ("",)) and not f"{name}.".startswith(swapped)
             if format and usable and (entry := loras.take(patcher, name, layer)):
-                taken[name], eight_bit = entry, eight_bit or format.dtype.itemsize == 1
-    return taken if eight_bit or policy.mode == "8bit" else {}
+                taken[name], quantized = entry, quantized or format.is_quantized
+    return taken if quantized or policy.mode == "8bit" else {}
 
 
 class _Slot(NamedTuple):

@@ -54,9 +54,9 @@ class Modulation:
             self._known = False
         if context.policy.stock_arithmetic:
             self._by_step = StepModulation(context, list(self._linears.values()))
-            # Stock rounds a LoRA into an 8-bit layer only after the call that loads it, so two passes may differ.
+            # Stock rounds a LoRA into a quantised layer only after the call that loads it, so two passes may differ.
             patched = [linear.format for name, linear in self._linears.items() if is_patched(patcher, name)]
-            self._known &= not any(format and format.dtype.itemsize == 1 for format in patched)
+            self._known &= not any(format and format.is_quantized for format in patched)
         elif self._known:
             shape = (len(self._blocks), len(MODULATION), 6, context.network.inner_dim)
             self._table.begin(self._premises(), shape, context.policy.dtype)

@@ -30,7 +30,7 @@ def likely_cause(mode: str, patcher: Patcher, options: Options, inputs: Iterable
         return "a replacement attention such as Sage overflowed, as V exceeds 65,504 in this model; turn it off"
     if mode == "8bit":
         return "8-bit arithmetic; try mode fast"
-    if any((format := recognise(layer)) and format.stock_input for layer in patcher.model.modules()):
+    if any((format := recognise(layer)) and format.stock_quantizes_input for layer in patcher.model.modules()):
         return "the file's 8-bit arithmetic; try weight_dtype default, or another file"
     if patcher.patches:
         return "a LoRA at too high a strength, or one made for another model"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ..host import gguf, memory
+from ..host import memory
 from ..host.loader import Placement
 from ..host.patchers import is_placed_by_another_pack, is_repatched
 from ..host.prompt import uses_only_fast_vaes
@@ -22,7 +22,7 @@ def place(patcher: Patcher, plan: Plan) -> Placement:
     if plan.policy.stock_arithmetic or is_repatched(patcher) or is_placed_by_another_pack(patcher):
         return Placement()
     if not patcher.is_dynamic():
-        return _place_packed(patcher, plan)
+        return _place_movable(patcher, plan)
     decisions = plan.decisions.values()
     replaced = [decision for decision in decisions if decision.copy is not None]
     modulation = [decision for decision in decisions if decision.role is Role.MODULATION]
@@ -49,20 +49,17 @@ def _weights(patcher: Patcher, plan: Plan) -> int:
     return patcher.model_size() - replaced + (plan.copies.patcher.model_size() if plan.copies else 0)
 
 
-def _place_packed(patcher: Patcher, plan: Plan) -> Placement:
-    """Without dynamic VRAM, only GGUF's layers compute alike on the card and off it.
-
-    Its patcher would bake a patch into an F32 or F16 tensor a second time when that came back, so those stay.
-    """
-    packed = [
+def _place_movable(patcher: Patcher, plan: Plan) -> Placement:
+    """Without dynamic VRAM, only some formats compute alike on the card and off it."""
+    movable = [
         decision
         for name, decision in plan.decisions.items()
-        if decision.format and decision.format.is_packed and decision.size and not gguf.has_baked_patch(patcher, name)
+        if decision.format and decision.size and decision.format.moves_freely(patcher, name)
     ]
-    modulation = [decision for decision in packed if decision.role is Role.MODULATION]
-    if not packed or _workflow_fits(patcher, patcher.model_size()):
+    modulation = [decision for decision in movable if decision.role is Role.MODULATION]
+    if not movable or _workflow_fits(patcher, patcher.model_size()):
         return Placement()
-    return Placement(tuple(decision.original for decision in modulation), _size(modulation), _in_order(packed))
+    return Placement(tuple(decision.original for decision in modulation), _size(modulation), _in_order(movable))
 
 
 def _in_order(decisions: Iterable[Decision]) -> dict[Layer, int]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.formats import FP8_TYPES, Format, Quantized, rotate
+from ...kernels.formats import Format, Quantized, rotate
 from ...kernels.quantize import quantize
 from ..host import overrides
 from ..host.interception import calls_changed
@@ -22,10 +22,11 @@ from ..host.types import Layer
 from ..linear.apply import Linears
 from ..linear.decision import Decision
 from ..linear.formats import recognise
+from ..linear.formats.protocol import Rounding
 from .context import RunContext
 
 # Limits for a layer's output. Rounding a weight costs about 1% in int8, and up to 4% in fp8.
-AS_STORED, ROUNDED_TO_INT8, ROUNDED_TO_FP8 = 0.05, 0.08, 0.2
+OUTPUT_LIMITS = {Rounding.NONE: 0.05, Rounding.INT8: 0.08, Rounding.FP8: 0.2}
 LEAST_INPUT = 1e-3  # GELU can leave next to nothing of a row, and then only its rounding would be compared
 EXPONENT_BITS = 0x7F800000  # of fp32
 FP8_HALF_STEP, FP8_LEAST_HALF_STEP = 2**-4, 2**-10
@@ -93,7 +94,8 @@ def recorded(context: RunContext, linears: Sequence[Decision]) -> Iterator[Recor
 def in_16_bits(linears: Sequence[Decision]) -> overrides.Override:
     """For stock, whose 8-bit product clips large inputs where ours does not."""
     layers = [linear.original for linear in linears if linear.rounds_to_8_bits]
-    return overrides.multiplied_in_16_bits(x for x in layers if (format := recognise(x)) and format.stock_input)
+    quantizing = (x for x in layers if (format := recognise(x)) and format.stock_quantizes_input)
+    return overrides.multiplied_in_16_bits(quantizing)
 
 
 @contextmanager
@@ -173,12 +175,6 @@ def _output_limit(linear: Decision) -> float:
     """Stock multiplies by the file's weight, and by a patch that it may not have rounded into that."""
     stored = recognise(linear.original)
     if stored is None or linear.format is None:
-        return AS_STORED
-    rounded_to = [stored.dtype] if linear.patch_is_rounded else []
-    if linear.copy is not None:
-        rounded_to.append(linear.format.dtype)
-    elif linear.input_format and linear.input_format.dtype != stored.dtype:
-        rounded_to.append(linear.input_format.dtype)
-    if any(dtype in FP8_TYPES for dtype in rounded_to):
-        return ROUNDED_TO_FP8
-    return ROUNDED_TO_INT8 if rounded_to else AS_STORED
+        return OUTPUT_LIMITS[Rounding.NONE]
+    of_patch = stored.patch_rounding if linear.patch_is_rounded else Rounding.NONE
+    return OUTPUT_LIMITS[max(of_patch, linear.format.weight_rounding(linear.input_format))]

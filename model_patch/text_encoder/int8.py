@@ -18,8 +18,8 @@ from ..linear.matmul import Matmuls, Product
 class WeightOnlyInt8(ComfyLayer):
     rotation: int | None  # the columns in each Hadamard-rotated group
     dtype = torch.int8
-    stock_input = None
     stock_is_dense = False
+    serves_encoder = True
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "WeightOnlyInt8 | None":

@@ -12,8 +12,6 @@ from ..host.cloning import memo
 from ..host.residency import Pinned
 from ..host.types import Layer
 from ..linear.decision import Decision, decide
-from ..linear.formats.dense import Dense
-from ..linear.formats.fp8 import Fp8
 from ..linear.formats.protocol import Role
 from ..linear.matmul import Matmuls, Product
 from ..runtime.context import RunContext
@@ -49,7 +47,7 @@ class LinearLayers:
             found = Decision(layer, Role.TEXT, int8, few_rows=True, rounds_to_8_bits=patched)
         else:
             found = decide(self._policy, layer, Role.TEXT, patched, dynamic=False)
-            if found.why_called or not isinstance(found.format, Dense | Fp8):
+            if found.why_called or not (found.format and found.format.serves_encoder):
                 return OTHER_FORMAT
         few_rows = found.few_rows and not (layer.out_features % COLUMNS or layer.in_features % DEPTH)
         return replace(found, input_format=None, few_rows=few_rows)

@@ -5,15 +5,46 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from ....kernels.formats import Weight
+from ....kernels.backend import Refusal
+from ....kernels.formats import Format, Weight
 from ...host import layers, modules
-from ...host.types import Layer
+from ...host.types import Layer, Patcher
 from ..matmul import Matmuls, Product
+from .protocol import Rounding
+
+OTHER_TYPE = Refusal("the weights are stored in another type than the model computes in")
 
 
 class ComfyLayer:
-    dtype: torch.dtype
-    is_packed = False
+    dtype: torch.dtype  # of the values on the card
+    serves_encoder = False
+    why_called_if_patched = None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.dtype.itemsize == 1
+
+    @property
+    def stock_quantizes_input(self) -> bool:
+        return False
+
+    @property
+    def patch_rounding(self) -> Rounding:
+        return Rounding.to(self.dtype)
+
+    def weight_rounding(self, input_format: Format | None) -> Rounding:
+        return Rounding.to(input_format.dtype) if input_format and input_format.dtype != self.dtype else Rounding.NONE
+
+    def streams_patch_in_16_bits(self, mode: str) -> bool:
+        """Stock rounds a streamed layer's patch only if it multiplies in 8 bits. To round others would lose to it."""
+        return not self.stock_quantizes_input
+
+    def moves_freely(self, patcher: Patcher, name: str) -> bool:
+        return False
+
+    def type_refusal(self, layer: Layer, dtype: torch.dtype, dynamic: bool) -> Refusal | None:
+        types = [self.dtype, *([layers.stored_dtype(layer, "bias", dynamic)] if layers.has_bias(layer) else [])]
+        return OTHER_TYPE if any(stored != dtype and stored.itemsize > 1 for stored in types) else None
 
     def size(self, layer: Layer) -> int:
         return layer.in_features * layer.out_features * self.dtype.itemsize

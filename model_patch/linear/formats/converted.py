@@ -11,8 +11,8 @@ from ....kernels.formats import Format, Weight
 from ...host import layers
 from ...host.types import Layer
 from ..matmul import Matmuls, Product
-from .comfy_layer import multiply_in_16_bits
-from .protocol import Choice, Use
+from .comfy_layer import ComfyLayer, multiply_in_16_bits
+from .protocol import Choice, Rounding, Use
 
 
 class Copy(Layer):
@@ -31,22 +31,17 @@ class Copy(Layer):
 
 
 @dataclass(frozen=True)
-class Converted:
+class Converted(ComfyLayer):
     format: Format
-    stock_input = None
     stock_is_dense = False
-    is_packed = False
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "Converted | None":
         return cls(layer.format) if isinstance(layer, Copy) else None
 
     @property
-    def dtype(self) -> torch.dtype:
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.format.dtype
-
-    def size(self, layer: Layer) -> int:
-        return layer.weight.nbytes
 
     def is_plain(self, layer: Layer) -> bool:
         return True  # no other pack knows of it
@@ -54,8 +49,8 @@ class Converted:
     def choose(self, use: Use) -> Choice:
         return Choice(self.format)
 
-    def tensors(self, layer: Layer) -> list[Tensor]:
-        return layers.own_tensors(layer)
+    def weight_rounding(self, input_format: Format | None) -> Rounding:
+        return Rounding.to(self.dtype)
 
     @contextmanager
     def fetch(self, layer: Layer, like: Tensor, requantize: bool) -> Iterator[Weight]:
@@ -63,9 +58,6 @@ class Converted:
             assert packed.bias is not None
             scale, bias = packed.bias[: layer.out_features], packed.bias[layer.out_features :]
             yield Weight(packed.data, bias if len(bias) else None, scale)
-
-    def for_joint_launch(self, matmuls: Matmuls, weight: Weight, like: Tensor, slot: int) -> Weight:
-        return weight
 
     def multiply(self, matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:
         if product.input_format is None:  # 2.1's prefix keeps its input in 16 bits

@@ -16,8 +16,8 @@ from .protocol import Choice, Use
 class Dense(ComfyLayer):
     dtype: torch.dtype
     protected: bool = False  # a quantised file has left this layer in 16 bits, presumably for a reason
-    stock_input: Format | None = None
     stock_is_dense = True
+    serves_encoder = True
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "Dense | None":

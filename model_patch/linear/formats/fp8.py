@@ -25,6 +25,7 @@ class Fp8(ComfyLayer):
     stock_input: Format | None = None
     protected: bool = False  # the file keeps this layer out of 8-bit arithmetic
     rotatable: bool = True
+    serves_encoder = True
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "Fp8 | None":
@@ -44,6 +45,13 @@ class Fp8(ComfyLayer):
     @property
     def stock_is_dense(self) -> bool:
         return not self.scaled and self.stock_input is None
+
+    @property
+    def stock_quantizes_input(self) -> bool:
+        return self.stock_input is not None
+
+    def streams_patch_in_16_bits(self, mode: str) -> bool:
+        return mode == "8bit" or not self.stock_quantizes_input
 
     def choose(self, use: Use) -> Choice:
         unpacked = Choice(Format.ROTATED_INT8 if self.rotatable else None)

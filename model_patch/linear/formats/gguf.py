@@ -15,9 +15,9 @@ from ....kernels.unpack import unpack
 from ....kernels.unpack_rotated import unpack_rotated
 from ...host import gguf, modules
 from ...host.layers import has_functions
-from ...host.types import Layer
+from ...host.types import Layer, Patcher
 from ..matmul import Matmuls, Product
-from .protocol import Choice, Use
+from .protocol import Choice, Rounding, Use
 
 MOST_LAYERS = 3  # in one launch
 OWN_PATCHES = Refusal(
@@ -30,9 +30,12 @@ OWN_PATCHES = Refusal(
 class Gguf:
     type: str
     dtype = torch.uint8
-    stock_input = None
+    is_quantized = True
+    stock_quantizes_input = False
     stock_is_dense = False  # loaders differ in how they round while they unpack
-    is_packed = True
+    serves_encoder = False
+    patch_rounding = Rounding.NONE  # the loader never writes into a packed weight
+    why_called_if_patched = OWN_PATCHES
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "Gguf | None":
@@ -56,6 +59,19 @@ class Gguf:
     def is_plain(self, layer: Layer) -> bool:
         """Its class is another pack's, and has a type only if it is one that we know."""
         return gguf.weight_type(layer) == self.type and modules.is_plain(layer, ("",))
+
+    def weight_rounding(self, input_format: Format | None) -> Rounding:
+        return Rounding.INT8 if input_format else Rounding.NONE
+
+    def streams_patch_in_16_bits(self, mode: str) -> bool:
+        return True
+
+    def moves_freely(self, patcher: Patcher, name: str) -> bool:
+        """The loader's patcher would bake a patch into an F32 or F16 tensor a second time when that came back."""
+        return not gguf.has_baked_patch(patcher, name)
+
+    def type_refusal(self, layer: Layer, dtype: torch.dtype, dynamic: bool) -> Refusal | None:
+        return None  # it is unpacked to whichever type the model has
 
     def choose(self, use: Use) -> Choice:
         return Choice(Format.ROTATED_INT8 if use.wants_8_bits else None)
@@ -97,7 +113,7 @@ class Gguf:
         return weight._replace(data=out, lora=beside)
 
 
-def type_refusal(layer: Layer) -> Refusal | None:
+def unknown_type(layer: Layer) -> Refusal | None:
     type = gguf.weight_type(layer)
     if type is None or type in PACKINGS:
         return None

@@ -19,6 +19,7 @@ class Int8(ComfyLayer):
     stock_input: Format
     dtype = torch.int8
     stock_is_dense = False
+    stock_quantizes_input = True
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "Int8 | None":

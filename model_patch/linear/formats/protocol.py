@@ -1,15 +1,15 @@
 """What a weight format has to supply."""
 
 from contextlib import AbstractContextManager
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ....kernels.backend import Card
-from ....kernels.formats import Format, Weight
-from ...host.types import Layer
+from ....kernels.backend import Card, Refusal
+from ....kernels.formats import FP8_TYPES, Format, Weight
+from ...host.types import Layer, Patcher
 from ..matmul import Matmuls, Product
 
 
@@ -48,6 +48,18 @@ class Choice(NamedTuple):
     copy: bool = False  # whether that takes a converted copy of the weight
 
 
+class Rounding(IntEnum):
+    """What a weight is rounded to, from the finest to the coarsest."""
+
+    NONE = 0
+    INT8 = 1
+    FP8 = 2
+
+    @classmethod
+    def to(cls, dtype: torch.dtype) -> "Rounding":
+        return cls.FP8 if dtype in FP8_TYPES else cls.INT8 if dtype == torch.int8 else cls.NONE
+
+
 class WeightFormat(Protocol):
     """One way to store a linear layer. An instance describes a layer, and equal instances launch the same kernels."""
 
@@ -56,20 +68,39 @@ class WeightFormat(Protocol):
         """`dynamic` says that dynamic VRAM will load the layer, which it does not show until then."""
 
     @property
-    def dtype(self) -> torch.dtype:
-        """Of the values on the card."""
+    def is_quantized(self) -> bool:
+        """Whether cuBLAS cannot read it as it is. Our kernel for few rows then pays, as does a LoRA beside it."""
 
     @property
-    def stock_input(self) -> Format | None:
-        """What stock quantises the layer's input to."""
+    def stock_quantizes_input(self) -> bool: ...
 
     @property
     def stock_is_dense(self) -> bool:
         """Whether stock only casts the weight and calls `F.linear`, which we can do to the bit."""
 
     @property
-    def is_packed(self) -> bool:
-        """Whether another pack's loader holds it as bytes, which are unpacked to the model's type and never patched."""
+    def serves_encoder(self) -> bool:
+        """Whether the text encoder's fast block takes it. That keeps every input in 16 bits."""
+
+    @property
+    def patch_rounding(self) -> Rounding:
+        """Of a weight that a patch is baked into."""
+
+    @property
+    def why_called_if_patched(self) -> Refusal | None:
+        """Why only the layer's own forward serves when it is patched at each call."""
+
+    def weight_rounding(self, input_format: Format | None) -> Rounding:
+        """What we round the file's weight to, for a product with such an input."""
+
+    def streams_patch_in_16_bits(self, mode: str) -> bool:
+        """Whether a layer that streams is spared `patch_rounding`."""
+
+    def moves_freely(self, patcher: Patcher, name: str) -> bool:
+        """Whether the layer computes alike on the card and off it, even without dynamic VRAM."""
+
+    def type_refusal(self, layer: Layer, dtype: torch.dtype, dynamic: bool) -> Refusal | None:
+        """Why we cannot multiply by it in a model that computes in `dtype`."""
 
     def size(self, layer: Layer) -> int:
         """Of the weight on the card, in bytes."""
