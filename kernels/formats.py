@@ -71,6 +71,8 @@ class Weight(NamedTuple):
     bias: Tensor | None = None
     scale: Tensor | None = None  # fp32: one value, or one for each output row
     lora: LowRank | None = None
+    block_scale: Tensor | None = None  # of a weight that is still packed, in one of `kitchen_layouts`
+    codebook: Tensor | None = None  # likewise
 
     def widened(self) -> Tensor:
         """In fp32, without the LoRA, and still rotated if it was."""

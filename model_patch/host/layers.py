@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.formats import FP8_TYPES, Weight
-from . import overrides
+from . import kitchen, overrides
 from .types import Layer
 
 
@@ -113,12 +113,13 @@ class GivenBack:
 
 
 def own_tensors(layer: Layer) -> list[Tensor]:
-    """The weight, its scale and the bias, wherever they now are."""
-    return [part for part in _unwrapped(_parameter(layer, "weight"), _parameter(layer, "bias"))[:3] if part is not None]
+    """The weight, its scales and the bias, wherever they now are."""
+    parts = _unwrapped(_parameter(layer, "weight"), _parameter(layer, "bias"))
+    return [part for part in parts if isinstance(part, Tensor)]
 
 
 def _unwrapped(weight: Any, bias: Tensor | None) -> Weight:
-    return Weight(weight._qdata, bias, weight._params.scale) if is_quantized(weight) else Weight(weight, bias)
+    return kitchen.parts(weight, bias) if is_quantized(weight) else Weight(weight, bias)
 
 
 def _fetched_dtype(layer: Layer, part: str, compute: torch.dtype | None) -> torch.dtype | None:

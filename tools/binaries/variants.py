@@ -12,14 +12,17 @@ from ...kernels.backend import fp8_dot
 from ...kernels.bias_rope import bias_rope
 from ...kernels.cards import Card
 from ...kernels.channel_norm import ChannelNorm, channel_norm
+from ...kernels.dequantize import dequantize
 from ...kernels.flat_swiglu import flat_swiglu
 from ...kernels.formats import FP8_TYPES, Format, LowRank, Quantized, Weight
 from ...kernels.gemm_8bit import multiply
 from ...kernels.gguf_types import PACKINGS, plain_packing
+from ...kernels.kitchen_layouts import MXFP8, NVFP4, W4A4, W4A8
 from ...kernels.low_rank import project_down
 from ...kernels.norm_modulate import norm_modulate
 from ...kernels.qk_norm_rope import HeadNorms, Prefix, Rope, qk_norm_rope
 from ...kernels.quantize import quantize
+from ...kernels.requantize import requantize
 from ...kernels.residual_gate import Gated, residual_gate
 from ...kernels.residual_norm import Norm, residual_norm
 from ...kernels.swiglu import swiglu
@@ -46,6 +49,7 @@ def variants(gpu: Card, rows: int = 64) -> Iterator[Variant]:
     yield from _text(rows, formats)
     yield from _image(rows, formats, gpu)
     yield from _weights()
+    yield from _kitchen_weights()
     yield from _encoder(rows)
     yield from _vae(rows)
 
@@ -174,3 +178,21 @@ def _weights() -> Iterator[Variant]:
         launch = partial(unpack.native, Weight(stored, lora=lora), packing, out)
         yield Variant(f"unpack, {name}, LoRA", launch, (HALF,), heaviest)
         yield Variant(f"unpack_rotated, {name}", partial(unpack_rotated.native, wide, packing, rotated), (), heaviest)
+
+
+def _kitchen_weights() -> Iterator[Variant]:
+    out, lora, rotated = _empty(WIDTH, WIDTH), _lora(1), _tokens(WIDTH, HIDDEN, INT8)
+    data, narrow, wide = (_empty(WIDTH, WIDTH, dtype=dtype) for dtype in (torch.uint8, E4M3, torch.float32))
+    weight = Weight(data, None, wide, block_scale=narrow)
+    for layout, stored in ((NVFP4, weight), (MXFP8, weight._replace(scale=None))):
+        name, heaviest = layout.name, layout is NVFP4
+        yield Variant(f"dequantize, {name}", partial(dequantize.native, stored, layout, out))
+        launch = partial(dequantize.native, stored._replace(lora=lora), layout, out)
+        yield Variant(f"dequantize, {name}, LoRA", launch, (HALF,), heaviest)
+        yield Variant(f"requantize, {name}", partial(requantize.native, stored, layout, rotated), (), heaviest)
+    for name, layout, stored in (
+        ("w4a4", W4A4, weight._replace(block_scale=None)),
+        ("w4a8", W4A8, weight._replace(codebook=wide)),
+        ("w4a8, even levels, fp32 scales", W4A8, weight._replace(block_scale=wide)),
+    ):
+        yield Variant(f"dequantize, {name}", partial(dequantize.native, stored, layout, rotated.data[0]))
