@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 FORMATS = ("bf16", "fp8", "fp8_scaled", "fp8_mixed", "int8_convrot")
+KITCHEN_FORMATS = ("nvfp4", "mxfp8", "convrot_w4a4", "asym_w4a8_int8", "nvfp4_mixed")
 GGUF_FORMATS = {"gguf_q4_k": "Q4_K", "gguf_q8_0": "Q8_0"}  # with the type of every block layer
 PROFILES = ("plain", "real_range")
 
@@ -50,8 +51,8 @@ class Recipe:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.format not in FORMATS:
-            raise ValueError(f"There is no format {self.format!r}. Choose one of: {', '.join(FORMATS)}.")
+        if self.format not in (known := FORMATS + KITCHEN_FORMATS):
+            raise ValueError(f"There is no format {self.format!r}. Choose one of: {', '.join(known)}.")
         if self.profile not in PROFILES:
             raise ValueError(f"There is no profile {self.profile!r}. Choose one of: {', '.join(PROFILES)}.")
         if self.blocks < 1 or self.heads < 1:

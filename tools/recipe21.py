@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .recipe import Layer, Recipe
+from .recipe import KITCHEN_FORMATS, Layer, Recipe
 
 FORMATS = ("bf16", "fp8", "fp8_scaled", "int8_convrot")
 
@@ -30,8 +30,8 @@ class Recipe21(Recipe):
     fused_mlp: bool = True
 
     def __post_init__(self) -> None:
-        if self.format not in FORMATS:
-            raise ValueError(f"Qwen-Image 2.1 has no format {self.format!r}. Choose one of: {', '.join(FORMATS)}.")
+        if self.format not in (known := FORMATS + KITCHEN_FORMATS):
+            raise ValueError(f"Qwen-Image 2.1 has no format {self.format!r}. Choose one of: {', '.join(known)}.")
         super().__post_init__()
 
     def block_layers(self, block: int) -> list[Layer]:

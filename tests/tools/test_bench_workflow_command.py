@@ -132,6 +132,10 @@ def test_pictures_are_like_photographs_and_are_compared_by_their_pixels(tmp_path
         ("qwen_image_fp8_e4m3fn_scaled.safetensors", False, "fp8_scaled"),
         ("qwen_image_edit_2511_fp8mixed.safetensors", False, "fp8_mixed"),
         ("qwen-image-Q4_K_M.gguf", False, "gguf_q4_k"),
+        ("qwen_image_nvfp4.safetensors", False, "nvfp4"),
+        ("qwen_image_mxfp8.safetensors", False, "mxfp8"),
+        ("qwen_image_int4_convrot_w4a4.safetensors", False, "convrot_w4a4"),
+        ("qwen_image_2.1_w4a8_int8.safetensors", True, "asym_w4a8_int8"),
     ],
 )
 def test_a_file_s_name_gives_its_family_and_format(name, is_21, format):
@@ -252,7 +256,7 @@ def changed(node, **inputs):
         (json.dumps({"prompt": examples.load(examples.COMPARISON)}), "--models .", "has no sampler"),
         (changed("decode", vae=["gone", 0]), "", "leads to no node"),
         (changed("encode", pixels=["decode", 0]), "", "form a loop"),
-        (changed("loader", unet_name="qwen_image_nvfp4.safetensors"), "--blocks 1", "can be seeded only as"),
+        (changed("loader", unet_name="qwen_image_int4.safetensors"), "--blocks 1", "can be seeded only as"),
         (changed("loader", unet_name="../model.safetensors"), "--blocks 1", "not a name within"),
         (changed("loader"), "--models .", "lacks diffusion_models/qwen/qwen_image_bf16.safetensors, vae/"),
         (changed("loader"), "--models nowhere", "There is no folder"),

@@ -141,7 +141,7 @@ def test_loras_reach_their_targets(style):
     assert 0.02 < distance(sample(patched), sample(model)) < 1
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "nvfp4_mixed"])
 def test_files_hold_what_the_state_dict_holds(format, tmp_path):
     fields = {"blocks": 2, "heads": 2, "format": format, "default_ref_method": "index_timestep_zero"}
     written = safetensors.torch.load_file(seeded.write_model_file(tmp_path / "model.safetensors", **fields))

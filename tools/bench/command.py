@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..arguments import count, picture_side, positive, several_of, vram_sizes
 from ..host import ToolError
-from ..recipe import FORMATS, FULL_BLOCKS, GGUF_FORMATS
+from ..recipe import FORMATS, FULL_BLOCKS, GGUF_FORMATS, KITCHEN_FORMATS
 from ..server.client import DEFAULT_TIMEOUT
 from .in_host import measure_in_host
 from .plan import COLUMNS, FLOOR, JOBS, Row
@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: %(default)s; also off, and two that load the file again: fast-loader, compile",
     )
     weights = sampler.add_mutually_exclusive_group().add_argument
-    formats = [*FORMATS, *GGUF_FORMATS]
+    formats = [*FORMATS, *KITCHEN_FORMATS, *GGUF_FORMATS]
     weights("--formats", type=several_of(formats), default="bf16", help=f"seeded files, of: {', '.join(formats)}")
     weights("--file", type=Path, help="your own diffusion model, in place of seeded files")
     add("--lora", action="store_true", help="also with a rank-64 LoRA on every block")

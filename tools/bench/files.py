@@ -10,11 +10,11 @@ import psutil
 import torch
 
 from ..host import SHARED_MEMORY, ToolError, shared_memory_holds
-from ..recipe import FORMATS, GGUF_FORMATS, LORA_RANK, Recipe
+from ..recipe import FORMATS, GGUF_FORMATS, KITCHEN_FORMATS, LORA_RANK, Recipe
 from ..seeded import write_lora_file, write_model_file
 from ..seeded.formats import size_bound
 
-NAMES = {format: f"seeded_{format}.safetensors" for format in FORMATS}
+NAMES = {format: f"seeded_{format}.safetensors" for format in FORMATS + KITCHEN_FORMATS}
 NAMES |= {format: f"seeded_{format}.gguf" for format in GGUF_FORMATS}
 
 
@@ -52,7 +52,7 @@ class Files:
         self._folders.close()
 
     def _write(self, name: str, format: str) -> Path:
-        if format in FORMATS:
+        if format not in GGUF_FORMATS:
             folder = self._folder(size_bound(Recipe(self._blocks, format=format)))
             return write_model_file(folder / name, blocks=self._blocks, format=format)
         if importlib.util.find_spec("gguf") is None:

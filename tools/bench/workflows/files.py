@@ -18,7 +18,13 @@ OLD_FOLDERS = {MODELS: "unet", ENCODERS: "clip"}
 FORMATS = {
     r"q4_k.*\.gguf": "gguf_q4_k",
     r"q8_0.*\.gguf": "gguf_q8_0",
-    r"\.gguf|fp4|int4|mxfp8|e5m2": "other",
+    r"\.gguf|svdq|e5m2": "other",
+    r"nvfp4.*mixed": "nvfp4_mixed",
+    r"nvfp4": "nvfp4",
+    r"mxfp8": "mxfp8",
+    r"w4a4": "convrot_w4a4",
+    r"w4a8": "asym_w4a8_int8",
+    r"fp4|int4": "other",
     r"int8": "int8_convrot",
     r"fp8.*mixed": "fp8_mixed",
     r"fp8.*scaled": "fp8_scaled",
@@ -91,7 +97,7 @@ def seeded_for(file: Wanted, blocks: int | None) -> Seeded:
     else:
         seeded = Seeded(MODELS, file.is_21, format, blocks, edit_2511="2511" in file.name)
         gguf = recipe.GGUF_FORMATS if importlib.util.find_spec("gguf") else {}
-        known = [*recipe21.FORMATS] if file.is_21 else [*recipe.FORMATS, *gguf]
+        known = [*(recipe21.FORMATS if file.is_21 else (*recipe.FORMATS, *gguf)), *recipe.KITCHEN_FORMATS]
     if seeded.format not in known:
         raise ToolError(f"{file.name} can be seeded only as {', '.join(known)}. Give the real file with --models.")
     return seeded

@@ -21,7 +21,7 @@ LORA_SIZE = 0.1  # its change, as a share of a plain weight
 def write_model_file21(path: Path, **recipe_fields: Any) -> Path:
     """Full size, unless fields of `Recipe21` say otherwise. All blocks differ, so one taken for another shows."""
     recipe = Recipe21(**recipe_fields)
-    return write_safetensors(path, _stored_tensors(recipe), size_bound(recipe), 5 * len(recipe.layers()))
+    return write_safetensors(path, _stored_tensors(recipe), size_bound(recipe), 6 * len(recipe.layers()))
 
 
 def write_lora_file21(path: Path, rank: int = LORA_RANK, **recipe_fields: Any) -> Path:
