@@ -14,7 +14,7 @@ from ...kernels.qk_norm_rope import HeadNorms
 from ...kernels.text_linear import text_qkv
 from ..graphs.arena import Arena
 from ..graphs.store import STREAMED
-from ..host import gguf
+from ..host import gguf, overrides
 from ..host.layers import fetch, has_functions, stored_dtype
 from ..host.modules import is_plain
 from ..host.residency import Pinned, is_streamed
@@ -44,7 +44,11 @@ class Linears:
             self._report.count("gemm_8bit", linear.why_16_bit)
         if linear.why_called or linear.format is None:
             assert isinstance(x, Tensor)
-            self._ops.call(_call, linear.layer, x, out, gelu)
+            if linear.lora is None or has_functions(linear.layer):
+                self._ops.call(_call, linear.layer, x, out, gelu)
+            else:
+                self._ops.call(_call_beside, linear.layer, self._on_card(linear.lora, out), x, out, gelu)
+                self._report.count("lora")
             return
         keeps_lora = self._stock_arithmetic or (linear.lora_in_16_bits and is_streamed(linear.source, out.device))
         product = Product(x, out, gelu, linear.input_format, linear.few_rows, slot)
@@ -144,6 +148,15 @@ def _call(layer: Layer, x: Tensor, out: Tensor, gelu: bool) -> None:
     if not is_plain(layer, ("",)):  # A hook may keep its input. The copy keeps the strides, which choose cuBLAS's call.
         x = x.new_empty_strided(x.shape, x.stride()).copy_(x)
     deliver(layer(x), out, gelu)
+
+
+@eager(allocates=True)
+def _call_beside(layer: Layer, lora: LowRank, x: Tensor, out: Tensor, gelu: bool) -> None:
+    """With the LoRA as a weight function, stock would widen the weight and multiply in 16 bits."""
+    with overrides.without_weight_functions(layer):
+        product = layer(x).flatten(0, 1)
+    projected = (x.flatten(0, 1) @ lora.down.T).mul_(lora.scale)
+    deliver(product.addmm_(projected, lora.up.T).unflatten(0, x.shape[:2]), out, gelu)
 
 
 @eager(allocates=True)  # the cast did

@@ -15,6 +15,7 @@ from .policy import Policy
 REPLACED = Refusal(
     "a linear layer has its own forward, such as a bypass LoRA's", "Load LoRAs with the ordinary Load LoRA node."
 )
+NATIVE = Refusal("comfy-kitchen multiplies by this file's weights on the card's own tensor cores, outside graphs")
 AS_STOCK = Refusal("stock's own quantised layers run, to keep its arithmetic", "Use mode fast with native_kernels on.")
 NO_RAM = Refusal(
     "too little RAM is free for 8-bit copies of the layers, so they run as in mode fast",
@@ -75,6 +76,8 @@ class Decision:
 
     def with_lora(self, lora: LowRank) -> "Decision":
         """For few rows, adding the LoRA to the product is cheaper than adding it to the weight."""
+        if self.why_called not in (None, NATIVE):  # the layer gets it through its weight function
+            return self
         return replace(self, lora=lora, few_rows=not self.role.many_rows)
 
     def patched_at_each_call(self, policy: Policy) -> "Decision":
@@ -97,7 +100,7 @@ def decide(policy: Policy, layer: Layer, role: Role, patched: bool, dynamic: boo
         why_16_bit = policy.why_no_kernels or why_called if wanted else None
         return Decision(layer, role, format, why_called=why_called, why_16_bit=why_16_bit)
 
-    input_format, needs_copy = format.choose(Use(policy.mode, role, patched, policy.card))
+    input_format, needs_copy, native = format.choose(Use(policy.mode, role, patched, policy.card))
     patch_is_rounded = patched and format.patch_rounding is not Rounding.NONE
     # On a 16-bit weight cuBLAS is as fast as our kernel, which gains only by joining layers or by keeping rows apart.
     pays = format.is_quantized or role is Role.MODULATION or (role is Role.TEXT_QKV and policy.fuse_text_qkv)
@@ -105,6 +108,8 @@ def decide(policy: Policy, layer: Layer, role: Role, patched: bool, dynamic: boo
     size = format.size(layer)
     decision = Decision(layer, role, format, size, few_rows=pays and not role.many_rows)
     decision = replace(decision, rounds_to_8_bits=rounds, patch_is_rounded=patch_is_rounded)
+    if native:
+        return replace(decision, why_called=NATIVE)
     if needs_copy:
         wants_copy = None if layer.in_features % ROTATION_GROUP else input_format
         return replace(decision, wants_copy=wants_copy, why_16_bit=REPATCHED if wanted else None)

@@ -13,8 +13,8 @@ _MERGED = {
     "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
     "to_qkv": ("to_q", "to_k", "to_v"),
 }
-# These describe the layer's format or its input, so each part needs all of it, whatever its length.
-_WHOLE_LAYER = ("comfy_quant", "input_scale", "pre_quant_scale")
+# These describe the layer's format, its levels or its input, so each part needs all of it, whatever its length.
+_WHOLE_LAYER = ("comfy_quant", "input_scale", "pre_quant_scale", "weight_codebook")
 # nvfp4 and mxfp8 store their one-byte block scales in tiles of this many rows.
 _SCALE_TILE_ROWS = 128
 

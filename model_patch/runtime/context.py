@@ -78,8 +78,7 @@ class RunContext:
         if decision.copy is None and role is not Role.MODULATION:  # a hook may have come since its copy was planned
             self._bring_back(layer)
         lora = self.loras.factors(name, decision)
-        # A layer that is called gets its LoRA through its weight function.
-        return decision if lora is None or decision.why_called else decision.with_lora(lora)
+        return decision if lora is None else decision.with_lora(lora)
 
     @contextmanager
     def checking(self) -> Iterator[None]:

@@ -25,8 +25,8 @@ from ..linear.formats import recognise
 from ..linear.formats.protocol import Rounding
 from .context import RunContext
 
-# Limits for a layer's output. Rounding a weight costs about 1% in int8, and up to 4% in fp8.
-OUTPUT_LIMITS = {Rounding.NONE: 0.05, Rounding.INT8: 0.08, Rounding.FP8: 0.2}
+# Limits for a layer's output. Rounding a weight costs about 1% in int8, up to 4% in fp8, and 10 to 20% in 4 bits.
+OUTPUT_LIMITS = {Rounding.NONE: 0.05, Rounding.INT8: 0.08, Rounding.FP8: 0.2, Rounding.FOUR_BITS: 0.4}
 LEAST_INPUT = 1e-3  # GELU can leave next to nothing of a row, and then only its rounding would be compared
 EXPONENT_BITS = 0x7F800000  # of fp32
 FP8_HALF_STEP, FP8_LEAST_HALF_STEP = 2**-4, 2**-10
@@ -93,7 +93,7 @@ def recorded(context: RunContext, linears: Sequence[Decision]) -> Iterator[Recor
 
 def in_16_bits(linears: Sequence[Decision]) -> overrides.Override:
     """For stock, whose 8-bit product clips large inputs where ours does not."""
-    layers = [linear.original for linear in linears if linear.rounds_to_8_bits]
+    layers = [linear.original for linear in linears if linear.rounds_to_8_bits and not linear.why_called]
     quantizing = (x for x in layers if (format := recognise(x)) and format.stock_quantizes_input)
     return overrides.multiplied_in_16_bits(quantizing)
 
@@ -176,5 +176,7 @@ def _output_limit(linear: Decision) -> float:
     stored = recognise(linear.original)
     if stored is None or linear.format is None:
         return OUTPUT_LIMITS[Rounding.NONE]
-    of_patch = stored.patch_rounding if linear.patch_is_rounded else Rounding.NONE
+    # A LoRA takes stock to 16 bits, while beside a native product the input is still rounded as the weight is.
+    coarse = linear.patch_is_rounded or (linear.why_called is not None and linear.lora is not None)
+    of_patch = stored.patch_rounding if coarse else Rounding.NONE
     return OUTPUT_LIMITS[max(of_patch, linear.format.weight_rounding(linear.input_format))]

@@ -10,7 +10,7 @@ from kernel_cases import INTERPRETED
 from qwen_fast.kernels import upcast
 from qwen_fast.model_patch.graphs import store
 from qwen_fast.model_patch.graphs.capture import _no_collection
-from qwen_fast.model_patch.linear.formats import fp8, gguf
+from qwen_fast.model_patch.linear.formats import fp8, gguf, kitchen
 from qwen_fast.model_patch.qwen_image import buffers
 from qwen_fast.model_patch.runtime import context, speedup
 
@@ -42,9 +42,11 @@ def _in_the_interpreter(monkeypatch):
 @pytest.fixture(autouse=True)
 def _unpacking_by_reference_in_the_interpreter(monkeypatch):
     """It would take minutes to unpack a block's weights. Those kernels have tests of their own."""
-    for module, name in ((gguf, "unpack"), (gguf, "unpack_rotated"), (fp8, "unpack_fp8")) if INTERPRETED else ():
-        operation = getattr(module, name)
-        monkeypatch.setattr(module, name, replace(operation, native=operation.reference))
+    unpacking = {gguf: "unpack unpack_rotated", fp8: "unpack_fp8", kitchen: "dequantize requantize unpack_fp8"}
+    for module, names in unpacking.items() if INTERPRETED else ():
+        for name in names.split():
+            operation = getattr(module, name)
+            monkeypatch.setattr(module, name, replace(operation, native=operation.reference))
 
 
 @pytest.fixture(autouse=True)

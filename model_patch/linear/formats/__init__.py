@@ -7,11 +7,12 @@ from .dense import Dense
 from .fp8 import Fp8
 from .gguf import Gguf, unknown_type
 from .int8 import Int8
+from .kitchen import Kitchen
 from .protocol import WeightFormat
 
-FORMATS: tuple[type[WeightFormat], ...] = (Dense, Fp8, Int8, Gguf, Converted)
+FORMATS: tuple[type[WeightFormat], ...] = (Dense, Fp8, Int8, Kitchen, Gguf, Converted)
 FOREIGN = Refusal(
-    "a linear layer has a format that only its own code reads, such as nvfp4",
+    "a linear layer has a format that only its own code reads",
     "A bf16, fp8, int8 convrot or GGUF file runs wholly on the fast path.",
 )
 

@@ -46,6 +46,7 @@ class Use(NamedTuple):
 class Choice(NamedTuple):
     input_format: Format | None = None  # None keeps the input in 16 bits
     copy: bool = False  # whether that takes a converted copy of the weight
+    native: bool = False  # the layer's own product serves: it rounds the input to the weight's type, and is the faster
 
 
 class Rounding(IntEnum):
@@ -54,6 +55,7 @@ class Rounding(IntEnum):
     NONE = 0
     INT8 = 1
     FP8 = 2
+    FOUR_BITS = 3
 
     @classmethod
     def to(cls, dtype: torch.dtype) -> "Rounding":

@@ -1,20 +1,16 @@
 """Edit and Layered models, masks, batches, and layers that only their own code can read."""
 
-import json
 from functools import partial
 
 import comfy.ops
 import pytest
 import torch
-from comfy.quant_ops import QuantizedTensor
 from comparing import MODES, assert_matches, follow_stock, narrow
 from kernel_cases import ON_GPU
 from sampling import assert_fast_path, moded, sample, states, text
 from stock_nodes import node
 
 from qwen_fast.model_patch.status import last_status
-from qwen_fast.tools.seeded import model as seeded
-from qwen_fast.tools.seeded import seeded_state_dict
 
 REFERENCES = [(48, 32), (32, 56), (72, 40)]
 METHODS = ("index", "index_timestep_zero", "negative_index", "offset")
@@ -93,7 +89,7 @@ class PackedLinear(comfy.ops.manual_cast.Linear):
 def assert_own_layers_ran(patcher, unlike):
     assert not torch.equal(follow_stock(patcher, graphs=False), unlike)
     assert states(patcher)["text_qkv"] == "fallback"
-    assert not ON_GPU or "such as nvfp4" in last_status(patcher)["features"]["text_qkv"]["reason"]
+    assert not ON_GPU or "only its own code reads" in last_status(patcher)["features"]["text_qkv"]["reason"]
 
 
 def test_an_unknown_layer_class_is_called_and_gets_the_other_kernels(stock):
@@ -115,22 +111,6 @@ def test_an_unknown_layer_is_given_only_the_prompts_own_rows():
     sample(ours, text(9), size=(32, 32), steps=1, cfg=1.0)
     assert_fast_path(ours, graphs=False)
     assert rows == {9}
-
-
-def nvfp4_state_dict(recipe):
-    weights = seeded_state_dict(recipe)
-    description = torch.tensor(list(json.dumps({"format": "nvfp4"}).encode()), dtype=torch.uint8)
-    for name in (layer.name for layer in recipe.layers() if layer.block is not None):
-        packed = QuantizedTensor.from_float(weights[f"{name}.weight"], "TensorCoreNVFP4Layout")
-        weights |= {key: tensor.clone() for key, tensor in packed.state_dict(f"{name}.weight").items()}
-        weights[f"{name}.comfy_quant"] = description
-    return weights
-
-
-def test_nvfp4_keeps_its_own_layers_and_gets_the_other_kernels(monkeypatch):
-    plain = sample(narrow(1))
-    monkeypatch.setattr(seeded, "seeded_state_dict", nvfp4_state_dict)
-    assert_own_layers_ran(narrow(1), unlike=plain)
 
 
 def test_a_changed_compute_dtype_is_followed():

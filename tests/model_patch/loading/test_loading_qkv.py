@@ -103,6 +103,12 @@ def test_input_scales_go_whole_to_each_part():
         torch.testing.assert_close({name: result[f"{part}.{name}"] for name in scales}, scales)
 
 
+def test_so_does_a_codebook():
+    codebook = random(16)
+    result = split(weight=random(12, 12), weight_codebook=codebook)
+    assert all(torch.equal(result[f"{part}.weight_codebook"], codebook) for part in TEXT_QKV)
+
+
 def test_three_scales_are_one_for_each_part():
     result = split(weight=random(12, 4), weight_scale=torch.tensor([1.0, 2.0, 3.0]))
     assert [result[f"{part}.weight_scale"].tolist() for part in TEXT_QKV] == [1.0, 2.0, 3.0]
