@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from .families import family_of
 from .host import cloning, loras, patchers, sampling
-from .host.loader import Loader, keep_before_encoders
+from .host.loader import Loader, Placement, keep_before_encoders
 from .host.loras import Taken
 from .host.types import Guider, Patcher, Transformer
 from .linear.decision import NO_RAM
 from .linear.loras import take_out
 from .linear.plan import Plan, plan_for
 from .linear.policy import Policy
+from .linear.slots import SLOTS
 from .linear.tuning import tune_for
 from .report.counters import Report
 from .runtime.family import Family
@@ -61,6 +62,10 @@ def _to_come(state: ModelState, taken: dict[str, Taken]) -> int:
     return max(USUAL_ARENA - state.arena.size, 0) + max(factors - state.loras.buffer.size, 0)
 
 
+def _slots_to_come(state: ModelState, placement: Placement, blocks: int) -> int:
+    return max(SLOTS * sum((placement.ordered or {}).values()) // max(blocks, 1) - state.slots.size, 0)
+
+
 def _policy(settings: Settings, patcher: Patcher) -> Policy:
     return Policy.of(settings, patcher.load_device, patchers.compute_dtype(patcher))
 
@@ -81,4 +86,5 @@ def _prepare_card(
     if patcher.is_dynamic() and not plan.policy.stock_arithmetic:
         run.callback(lambda: keep_before_encoders([patcher, *filter(None, [copies])], state.pages_worth_keeping))
     placement = place(patcher, plan)._replace(copies=copies, spare=_to_come(state, taken))
+    placement = placement._replace(slots=_slots_to_come(state, placement, len(network.transformer_blocks)))
     return Prepared(family, state, plan, Loader(guider, patcher, placement, run), taken)

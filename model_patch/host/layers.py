@@ -94,6 +94,11 @@ def has_functions(layer: Layer) -> bool:
     return any(type(function) is not GivenBack for function in layer.weight_function)
 
 
+def is_patched_as_it_loads(layer: Layer) -> bool:
+    """Dynamic VRAM bakes a patch in whenever it copies the layer to the card."""
+    return any(vars(layer).get(f"{part}_lowvram_function") is not None for part in ("weight", "bias"))
+
+
 def has_foreign_functions(layer: Layer) -> bool:
     """Functions that no patch accounts for, and that may so give another result at each call."""
     functions = (*layer.weight_function, *layer.bias_function)

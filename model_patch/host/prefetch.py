@@ -11,7 +11,7 @@ from torch import nn
 
 from ...kernels.backend import Refusal
 from . import overrides
-from .residency import Pinned, Source
+from .residency import Source
 from .types import BaseModel, Options
 from .version import UPDATE_BOTH
 
@@ -41,13 +41,13 @@ def unrecorded() -> Iterator[None]:
 
 @contextmanager
 def prefetched(sources: Sequence[Source], device: torch.device, options: Options) -> Iterator[None]:
-    """If any of the layers streams, all go to the card together, while it is still busy with earlier work.
+    """The layers go to the card together, while it is still busy with earlier work.
 
     Fetch each at most once inside, since ComfyUI adds a LoRA in place at every fetch. Stream no other layer
     meanwhile, since that would reuse the buffer.
     """
     queue = None
-    if _host is not None and options.get("prefetch_dynamic_vbars") and _streams(sources, device):
+    if sources and _host is not None and options.get("prefetch_dynamic_vbars"):
         group = nn.ModuleList(source.layer for source in sources)
         queue = _host.make_prefetch_queue([group], device, options)
     if queue is None:
@@ -90,8 +90,3 @@ def released_on_error(network: BaseModel | nn.Module) -> Iterator[None]:
     except BaseException:
         release(network)
         raise
-
-
-def _streams(sources: Sequence[Source], device: torch.device) -> bool:
-    with Pinned(sources, device) as pinned:
-        return pinned.streamed

@@ -74,6 +74,6 @@ class Pinned:
         return [] if self.streamed else [tensor.data_ptr() for tensor in tensors]
 
 
-def is_streamed(source: Source, device: torch.device) -> bool:
-    with Pinned([source], device) as pinned:
+def is_streamed(sources: Sequence[Source], device: torch.device) -> bool:
+    with Pinned(sources, device) as pinned:
         return pinned.streamed

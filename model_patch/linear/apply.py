@@ -21,16 +21,16 @@ from ..host.residency import Pinned, is_streamed
 from ..host.types import Layer
 from ..report.counters import Report
 from .decision import Decision
-from .ferry import Ferry
 from .matmul import Matmuls, Product, deliver
+from .slots import Slots
 
 MIXED_FORMATS = Refusal("the text Q, K and V layers differ in format")
 
 
 class Linears:
-    def __init__(self, ops: Dispatcher, report: Report, arena: Arena, ferry: Ferry, stock_arithmetic: bool) -> None:
+    def __init__(self, ops: Dispatcher, report: Report, arena: Arena, slots: Slots, stock_arithmetic: bool) -> None:
         self._ops, self._report, self._arena, self._stock_arithmetic = ops, report, arena, stock_arithmetic
-        self._ferry, self._matmuls = ferry, Matmuls(ops, report, arena, stock_arithmetic)
+        self._slots, self._matmuls = slots, Matmuls(ops, report, arena, stock_arithmetic)
 
     def input_for(self, linears: Sequence[Decision], like: Tensor, name: str) -> Tensor | Quantized:
         """A buffer for what `linears` read: in 8 bits if they all want the same, so that its producer quantises."""
@@ -50,7 +50,7 @@ class Linears:
                 self._ops.call(_call_beside, linear.layer, self._on_card(linear.lora, out), x, out, gelu)
                 self._report.count("lora")
             return
-        keeps_lora = self._stock_arithmetic or (linear.lora_in_16_bits and is_streamed(linear.source, out.device))
+        keeps_lora = self._stock_arithmetic or (linear.lora_in_16_bits and is_streamed([linear.source], out.device))
         product = Product(x, out, gelu, linear.input_format, linear.few_rows, slot)
         with self._fetch(linear, out, requantize=not keeps_lora) as weight:
             linear.format.multiply(self._matmuls, product, linear.layer, weight)
@@ -61,7 +61,10 @@ class Linears:
     def _fetch(self, linear: Decision, like: Tensor, requantize: bool) -> Iterator[Weight]:
         """When ComfyUI runs a layer's weight functions, the one that adds its LoRA is among them."""
         assert linear.format is not None
-        with linear.format.fetch(linear.layer, like, requantize) as fetched, self._ferry.on_card(fetched) as weight:
+        if self._slots.weights:
+            yield self._slots.weights[linear.layer]
+            return
+        with linear.format.fetch(linear.layer, like, requantize) as found, self._slots.ferry.on_card(found) as weight:
             beside = None if has_functions(linear.layer) else linear.lora
             yield weight if beside is None else weight._replace(lora=self._on_card(beside, like))
 
@@ -87,7 +90,8 @@ class Linears:
         if refusal is None and len({linear.input_format for linear in linears}) > 1:
             refusal = MIXED_FORMATS
         if refusal is None:
-            with Pinned([linear.source for linear in linears], outs[0].device) as pinned, ExitStack() as fetched:
+            sources = [] if self._slots.weights else [linear.source for linear in linears]
+            with Pinned(sources, outs[0].device) as pinned, ExitStack() as fetched:
                 if pinned.addresses is not None:
                     joining = (self._joining(linear, x, outs[0], slot) for slot, linear in enumerate(linears))
                     weights = list(map(fetched.enter_context, joining))

@@ -1,7 +1,7 @@
 """Lays out one forward of Qwen-Image 2.1 in the arena, and runs its blocks there."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from ..host.modules import source_of
 from ..host.prefetch import prefetched
 from ..host.types import Options
 from ..runtime.attention import Attention, head_count
-from ..runtime.blocks import run_block
+from ..runtime.blocks import in_slot, run_block
 from ..runtime.context import RunContext
 from .block import Rows, feed_forward, project, rotate
 from .layers import SingleBlock
@@ -46,9 +46,11 @@ def _attention(context: RunContext, options: Options, *qkv_out: Tensor, planning
     return Attention(context, stock, heads, options, qkv_out, planning_forward)
 
 
-def _weights(context: RunContext, block: SingleBlock, options: Options) -> AbstractContextManager[None]:
-    """For one pass, which fetches each layer once."""
-    return prefetched([*block.before.sources, *block.after.sources], context.device, options)
+@contextmanager
+def _weights(context: RunContext, block: SingleBlock, options: Options) -> Iterator[None]:
+    """For one pass, which fetches each layer once. A block that streams but cannot use a slot is prefetched."""
+    with in_slot(context, block) as streams, prefetched(block.sources if streams else (), context.device, options):
+        yield
 
 
 def _rows(x: Tensor, update: Tensor, joint: Tensor, modulation: Tensor, table: Tensor) -> Rows:

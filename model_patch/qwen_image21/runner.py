@@ -1,7 +1,7 @@
 """Qwen-Image 2.1's forward. ComfyUI's embedders and last layer run as they are; the loop and its cache are ours."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from ..host.version import missing_from
 from ..linear.apply import why_called
 from ..report.counters import BLOCK
 from ..runtime import check, products
+from ..runtime.blocks import in_slot
 from ..runtime.context import RunContext
 from ..runtime.guard import guarded
 from ..runtime.speedup import MOST_ROWS, Race, Stopwatch
@@ -151,7 +152,8 @@ class SingleStream(BaseRunner):
             if replaced:
                 replaced.advance(block, last)
             else:
-                target.advance(block, self._keys_values(block, last, forward), last)
+                with in_slot(self._context, block) if forward.prefix else nullcontext():  # one copy for both passes
+                    target.advance(block, self._keys_values(block, last, forward), last)
         if forward.entry is not None and forward.whole is not None:
             forward.entry.table = forward.whole.table[:, forward.entry.rows :].clone()
         hidden = replaced.target if replaced else target.rows.x

@@ -27,6 +27,7 @@ LABELS = {
     "attention_8bit": "8-bit attention",
     "modulation": "Timestep cache",
     "memory_plan": "Memory plan",
+    "streaming": "Streaming of blocks that do not fit",
     "prefix_cache": "Prompt and reference cache",
     "text_encoder": "Faster text encoder",
     "vae": "Faster VAE",

@@ -1,6 +1,7 @@
 """What the families' blocks share: each is bound to its layers once, and runs as two graphs around attention."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,12 +12,13 @@ from ..graphs.store import Outcome
 from ..host.modules import UNPATCH, layer_at, source_of, structure_refusal
 from ..host.parts import Model, Parts, parts_refusal
 from ..host.patchers import swapped_names
-from ..host.residency import Source
+from ..host.residency import Source, is_streamed
 from ..host.types import Layer
 from ..host.version import UPDATE
 from ..linear.apply import why_called
 from ..linear.decision import AS_STOCK, Decision
 from ..linear.formats.protocol import Role
+from ..linear.slots import can_use_a_slot
 from ..report.counters import BLOCK
 from .attention import head_count
 from .context import RunContext
@@ -36,6 +38,10 @@ class Stage(NamedTuple):
     @classmethod
     def of(cls, linears: Sequence[Decision], norms: Sequence[Layer] = ()) -> "Stage":
         return cls(linears, [*(linear.source for linear in linears), *map(Source, norms)], why_called(linears))
+
+    @property
+    def norms(self) -> list[Source]:
+        return self.sources[len(self.linears) :]
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,10 @@ class Block(Generic[Layers]):
     @property
     def linears(self) -> list[Decision]:
         return [*self.before.linears, *self.after.linears]
+
+    @property
+    def sources(self) -> list[Source]:
+        return [*self.before.sources, *self.after.sources]
 
 
 def layer_name(number: int, name: str) -> str:
@@ -111,6 +121,22 @@ def bind_linears(
     ]
 
 
+@contextmanager
+def in_slot(context: RunContext, block: Block[Layers]) -> Iterator[bool]:
+    """A block that streams is copied into a slot, once for all that is launched inside.
+
+    Yields whether the block streams without one, and so layer by layer.
+    """
+    slots, uses_graphs = context.state.slots, not (context.why_no_graphs or context.report.is_off("cuda_graph"))
+    streams = not slots.weights and is_streamed(block.sources, context.device)
+    if not (streams and uses_graphs and all(map(can_use_a_slot, block.linears))):
+        yield streams
+        return
+    context.report.count("streaming")
+    with slots.holding(block.number, block.linears, context.policy.dtype):
+        yield False
+
+
 def run_block(
     context: RunContext,
     block: Block[Layers],
@@ -144,4 +170,7 @@ def run_stage(context: RunContext, key: Hashable, stage: Stage, work: Callable[[
     if refusal or context.is_checking or context.report.is_off("cuda_graph"):
         work()
         return Outcome(refusal=refusal)
-    return context.state.graphs.run(key, stage.sources, work, context)
+    graphs, slots = context.state.graphs, context.state.slots
+    if slots.weights:
+        return graphs.run((key, slots.addresses), stage.norms, work, context)
+    return graphs.run(key, stage.sources, work, context)

@@ -41,7 +41,7 @@ class RunContext:
         self._bring_back, self.loras = bring_back, state.loras
         no_kernels = self.policy.why_no_kernels
         self.ops = Dispatcher(report, dict.fromkeys(features.TRITON, no_kernels) if no_kernels else state.broken)
-        self.linears = Linears(self.ops, report, self.arena, state.ferry, self.policy.stock_arithmetic)
+        self.linears = Linears(self.ops, report, self.arena, state.slots, self.policy.stock_arithmetic)
         self.why_no_graphs = vendor_refusal(self.device) or (SEVERAL_CARDS if several_cards else None)
         self.attended: Counter[Hashable] = Counter()  # the forwards that attention has been through, by its shape
         self.is_checking = False

@@ -51,7 +51,7 @@ class Recording(Linears):
 
     def __init__(self, context: RunContext) -> None:
         stock_arithmetic = context.policy.stock_arithmetic
-        super().__init__(context.ops, context.report, context.arena, context.state.ferry, stock_arithmetic)
+        super().__init__(context.ops, context.report, context.arena, context.state.slots, stock_arithmetic)
         self.products: dict[Layer, list[Product]] = {}  # by the model's own layer, in the order of their rows
 
     def apply(self, linear: Decision, x: Tensor | Quantized, out: Tensor, gelu: bool = False, slot: int = 0) -> None:

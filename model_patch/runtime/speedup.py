@@ -45,7 +45,7 @@ class Stopwatch:
         Streamed weights would time the bus, and another pack's code may count its calls. A later run then tries again.
         """
         context = self._context
-        if any(linear.why_called is REPLACED or is_streamed(linear.source, context.device) for linear in linears):
+        if any(linear.why_called is REPLACED or is_streamed([linear.source], context.device) for linear in linears):
             return
         try:
             with context.checking():

@@ -16,8 +16,8 @@ from ..host.options import OptionKinds
 from ..host.pages import Pages
 from ..host.patchers import network as network_of
 from ..host.types import Patcher
-from ..linear.ferry import Ferry
 from ..linear.loras import Loras
+from ..linear.slots import Slots
 from .table import Table
 
 # Without dynamic VRAM, ComfyUI cannot evict the arena. A large one is given back if the VAE would miss the room.
@@ -40,7 +40,7 @@ class ModelState:
         self.arena = Arena(device, self.graphs.drop)
         self.modulation = Table(device)
         self.loras = Loras(device)
-        self.ferry = Ferry(device)
+        self.slots = Slots(device)
         self.prefix_cache: PrefixCache | None = None  # each network has its own kind
         self.verdicts: dict[Hashable, Refusal | None] = {}  # of first-use checks, by what each covered
         self.option_kinds = OptionKinds()
@@ -62,7 +62,7 @@ class ModelState:
     def finish(self) -> None:
         """Ends a run, and bounds what it leaves behind."""
         self.running = False
-        self.ferry.close()
+        self.slots.finish()
         self.arena.let_go()
         for buffer in (self.loras.buffer, self.modulation.buffer):
             buffer.let_go(worth_keeping=True)
@@ -79,6 +79,7 @@ class ModelState:
         self.graphs.clear()
         free_workspaces()
         self.arena.clear()
+        self.slots.clear()
         self.modulation.clear()
         self.loras.clear()
         if self.prefix_cache is not None:

@@ -22,6 +22,7 @@ class Placement(NamedTuple):
     ordered: Mapping[Layer, int] | None = None  # if they may not all fit: the others and their sizes, block by block
     copies: Patcher | None = None  # a model of layers that stand in for some of those off the card
     spare: int = 0  # bytes that we will put on the card later; without dynamic VRAM, no weight makes way then
+    slots: int = 0  # likewise, but only if some of `ordered` stay off the card
 
 
 class Loader:
@@ -48,7 +49,7 @@ class Loader:
 
     def after_load(self) -> int:
         """Comes before the first forward. Returns how many bytes of modulation really are off the card."""
-        (off_card, modulation_bytes, ordered, copies, _), contract = self._placement, self._contract
+        (off_card, modulation_bytes, ordered, copies, *_), contract = self._placement, self._contract
         if not self._patcher.is_dynamic():
             return 0 if any(map(is_loaded, off_card)) else modulation_bytes
         if not (off_card or ordered):
@@ -80,10 +81,11 @@ class Loader:
 
     @contextmanager
     def _loading(self, patcher: Patcher) -> Iterator[None]:
-        off_card, _, ordered, copies, spare = self._placement
+        off_card, _, ordered, copies, spare, slots = self._placement
         with ExitStack() as stack:
             if ordered and not patcher.is_dynamic():
-                stack.enter_context(loading_in_order(patcher, self._size, ordered, off_card, spare, self._contract))
+                in_order = loading_in_order(patcher, self._size, ordered, off_card, spare, slots, self._contract)
+                stack.enter_context(in_order)
             stack.enter_context(loading_once(patcher))
             if copies:
                 stack.enter_context(overrides.loaded_with(patcher, [copies]))

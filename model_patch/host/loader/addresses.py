@@ -1,7 +1,7 @@
 """Gives a model's layers their addresses block by block, for the length of a run.
 
 Dynamic VRAM keeps the lowest addresses on the card, and hands those to the largest layers. On a small card every block
-would so stream its attention layers, and none could replay a graph. A model has no more addresses than the card has
+would so stream its attention layers, and need a slot. A model has no more addresses than the card has
 memory, so we only rearrange those that ComfyUI gave out. After the run it finds them as it left them.
 """
 

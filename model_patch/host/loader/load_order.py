@@ -1,7 +1,7 @@
 """Chooses which layers a patcher without dynamic VRAM puts on the card.
 
 ComfyUI loads the largest layers first. Those are modulation and the MLPs, so on a small card every block would stream
-a part of itself, and none could replay a graph. The others stay in its list, as that is where they get their patches.
+a part of itself, and need a slot. The others stay in its list, as that is where they get their patches.
 """
 
 import inspect
@@ -33,10 +33,12 @@ def loading_in_order(
     ordered: Mapping[Layer, int],
     off_card: Collection[Layer],
     spare: int,
+    slots: int,
     contract: Contract,
 ) -> overrides.Override:
     """Loads as many of `ordered`, which gives their sizes, as leave `spare` bytes of ComfyUI's allowance free.
 
+    If that is not all, `slots` more bytes stay free.
     Modules that are in neither collection come first. `size` is the whole model's.
     """
     partially_load, load = patcher.partially_load, patcher.load
@@ -47,6 +49,7 @@ def loading_in_order(
         allowance = patcher.loaded_size() + extra_memory
         room = allowance - spare - unlisted
         if room >= 0 and contract.refusal is None:
+            room -= slots if room < sum(ordered.values()) else 0
             left_out = set(layers[sum(total <= room for total in accumulate(ordered.values())) :])
             with contract.checked():
                 return load_without(left_out, device, options)

@@ -28,7 +28,7 @@ from qwen_fast.tools.seeded import MODULATION
 
 BLOCKS = 3
 TYPES = ["Q4_K"]
-TO_COME = preparation._to_come
+TO_COME, SLOTS_TO_COME = preparation._to_come, preparation._slots_to_come
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +36,7 @@ def _a_small_card(monkeypatch):
     """The workflow does not fit, and narrow LoRAs do. Planning launches no kernel, so a CPU may pass for a card."""
     monkeypatch.setattr(memory, "room", lambda device: 2**30)
     monkeypatch.setattr(preparation, "_to_come", lambda state, taken: 0)
+    monkeypatch.setattr(preparation, "_slots_to_come", lambda *_: 0)
     if not ON_GPU:
         monkeypatch.setattr(probes, "native_refusal", lambda device, dtype: None)
 
@@ -114,6 +115,15 @@ def test_room_is_left_for_the_arena_and_for_lora_factors(monkeypatch):
     assert off_card(stock) == modulation(stock)
     load(with_lora(stock), room)
     assert {number for number, _ in off_card(stock) - modulation(stock)} == {BLOCKS - 1}
+
+
+def test_room_is_left_for_slots_only_if_a_block_streams(monkeypatch):
+    monkeypatch.setattr(preparation, "_slots_to_come", SLOTS_TO_COME)
+    monkeypatch.setattr(preparation, "SLOTS", 1)
+    stock = gguf_model(BLOCKS, TYPES)
+    for short, streaming in [(0, set()), (1, {1, 2})]:
+        load(stock, room_without(stock, short))
+        assert {number for number, _ in off_card(stock) - modulation(stock)} == streaming
 
 
 def test_a_second_run_loads_nothing(monkeypatch):
@@ -246,7 +256,7 @@ def test_a_list_with_one_more_sort_key_is_loaded_in_comfyui_s_way(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["fast", "8bit"])
-def test_resident_blocks_replay_and_offloading_changes_no_bit(monkeypatch, mode):
+def test_all_blocks_replay_and_offloading_changes_no_bit(monkeypatch, mode):
     plain = gguf_model(BLOCKS, TYPES)
     stock = with_lora(plain)
     without, expected, ours = sample(plain, cfg=1.0), sample(stock, cfg=1.0), moded(stock, mode)
@@ -265,10 +275,9 @@ def test_resident_blocks_replay_and_offloading_changes_no_bit(monkeypatch, mode)
         assert torch.equal(sample(ours, cfg=1.0), resident)
     assert (2, "attn.to_q") in off_card(stock)
     if ON_GPU:  # on a CPU an offloaded layer is where it was
-        assert last_status(ours)["graphs"]["replays"] == 3 * (BLOCKS - 1)
+        assert last_status(ours)["graphs"]["replays"] == 3 * BLOCKS - 1  # the first call in a slot runs eagerly
         assert len(crossed) >= 3 * 12  # steps, and a block's layers
-        assert find_state(stock.model.diffusion_model).ferry._rings is None
-        assert states(ours)["cuda_graph"] == "fallback"
-        assert "stream in" in json.dumps(last_status(ours))
+        assert find_state(stock.model.diffusion_model).slots.ferry._rings is None
+        assert states(ours)["cuda_graph"] == states(ours)["streaming"] == "active"
     assert torch.equal(sample(plain, cfg=1.0), without)
     assert torch.equal(sample(stock, cfg=1.0), expected)

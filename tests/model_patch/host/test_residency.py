@@ -48,7 +48,7 @@ def test_evicted_pages_give_no_address_until_every_layer_is_loaded_again(layers,
 def test_a_layer_without_room_streams(layers, pages):
     pages.limit = 2
     assert look(layers) == (None, True)
-    assert [is_streamed(Source(layer), CPU) for layer in layers] == [False, False, True]
+    assert [is_streamed([Source(layer)], CPU) for layer in layers] == [False, False, True]
     assert pages.pins == 0
 
 
@@ -64,7 +64,7 @@ def test_without_dynamic_vram_the_addresses_are_the_tensors(layers):
 
 def test_a_layer_is_off_the_card_until_it_is_brought_back_or_the_block_ends(layers, pages):
     def streamed():
-        return [is_streamed(Source(layer), CPU) for layer in layers]
+        return [is_streamed([Source(layer)], CPU) for layer in layers]
 
     with overrides.off_card(layers[:2]) as bring_back:
         assert streamed() == [True, True, False]

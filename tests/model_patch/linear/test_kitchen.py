@@ -172,7 +172,7 @@ def test_stacked_loras_stay_beside_the_weights_resident_or_streamed(monkeypatch,
         streamed = moded(stacked(family, load(family, file)), mode)
         last = streamed.model.diffusion_model.transformer_blocks[-1].img_mlp
         sources = [Source(layer) for layer in last.modules() if recognise(layer)]
-        off_card = watching(streamed, lambda: any(is_streamed(source, streamed.load_device) for source in sources))
+        off_card = watching(streamed, lambda: is_streamed(sources, streamed.load_device))
         assert torch.equal(run(family, streamed), result)
     assert_unpacked(streamed, "lora", graphs=False)
     assert off_card[-1] == ON_GPU

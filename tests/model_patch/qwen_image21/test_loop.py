@@ -156,7 +156,7 @@ def half_prefetched(groups):
 @pytest.mark.gpu
 @needs_dynamic_vram
 @pytest.mark.parametrize("mode", ["fast", "8bit"])
-def test_streamed_blocks_are_prefetched_and_give_the_same_bits(transfers, mode):
+def test_without_graphs_streamed_blocks_are_prefetched_and_give_the_same_bits(transfers, mode):
     def after_the_first_use_check(patcher):
         """In that, ComfyUI's own loop prefetches."""
         first = sample(patcher)
@@ -169,7 +169,7 @@ def test_streamed_blocks_are_prefetched_and_give_the_same_bits(transfers, mode):
     assert_fast_path(resident)
     assert transfers == []
     with room_for(0.5):
-        ours = moded(with_seeded_lora21(model()), mode)
+        ours = moded(with_seeded_lora21(model()), mode, cuda_graphs=False)
         assert torch.equal(after_the_first_use_check(ours), expected)
     assert last_status(ours)["blocks"] == {"pack": STEPS * BLOCKS, "stock": 0}
     assert transfers
@@ -182,7 +182,7 @@ def test_streamed_blocks_are_prefetched_and_give_the_same_bits(transfers, mode):
 @pytest.mark.parametrize("step", ["cast_modules_with_vbar", "resolve_cast_module_with_vbar"])
 def test_an_error_leaves_nothing_prefetched(transfers, step):
     with room_for(0.5):
-        ours, original = moded(model()), getattr(comfy.ops, step)
+        ours, original = moded(model(), cuda_graphs=False), getattr(comfy.ops, step)
         expected = sample(ours)
         transfers.clear()
 

@@ -39,7 +39,7 @@ def off_card(patcher, before_forward=lambda: None):
         before_forward()
         output = executor(*args, **kwargs)
         found.clear()
-        found.update(name for name in WATCHED if is_streamed(Source(layer(patcher, name)), patcher.load_device))
+        found.update(name for name in WATCHED if is_streamed([Source(layer(patcher, name))], patcher.load_device))
         return output
 
     patcher.remove_wrappers_with_key(WrappersMP.DIFFUSION_MODEL, "watch")
@@ -56,7 +56,7 @@ def test_modulation_leaves_the_card_only_when_the_rest_needs_its_room(stock, mon
     monkeypatch.setattr(memory, "room", lambda device: 0)
     assert off_card(ours) == {"img_mod.1", "txt_mod.1"}
     assert "off the card" in last_status(ours)["notes"][0]
-    assert not is_streamed(Source(layer(ours, "img_mod.1")), ours.load_device)
+    assert not is_streamed([Source(layer(ours, "img_mod.1"))], ours.load_device)
 
 
 def test_addresses_that_we_do_not_know_leave_the_placing_to_comfyui(stock, monkeypatch):

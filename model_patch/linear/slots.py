@@ -1,0 +1,136 @@
+"""Gives the weights of a block that streams steady addresses, so that it can replay graphs too.
+
+They are copied into one of two slots, on a stream of their own. That stream waits only until the slot is free, and
+the CPU runs ahead of the card, so the next block arrives while this one computes.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ...kernels.formats import LowRank, Weight
+from ...kernels.operation import round_up
+from ..graphs.buffer import Buffer
+from ..host import memory
+from ..host.layers import has_functions, is_patched_as_it_loads
+from ..host.types import Layer
+from .decision import Decision
+from .ferry import ALIGNMENT, Ferry
+
+SLOTS = 2  # one is read while the other fills
+
+
+def can_use_a_slot(linear: Decision) -> bool:
+    """Not if other code reads the weight, or if ComfyUI hands it over in 16 bits on some calls only."""
+    if linear.format is None or linear.why_called or has_functions(linear.layer):
+        return False
+    return not (linear.format.is_quantized and is_patched_as_it_loads(linear.layer))
+
+
+class _Slot:
+    def __init__(self, device: torch.device) -> None:
+        self.buffer = Buffer(device)
+        self.read: torch.cuda.Event | None = None  # when the card is done with what it holds
+
+
+class _Packer:
+    """Copies tensors into a slot, one behind the other."""
+
+    def __init__(self, room: Tensor) -> None:
+        self._room, self._used = room, 0
+
+    def weight(self, weight: Weight) -> Weight:
+        parts = {name: self._copy(part) for name, part in weight._asdict().items() if isinstance(part, Tensor)}
+        return weight._replace(**parts)  # type: ignore[arg-type]
+
+    def lora(self, lora: LowRank | None) -> LowRank | None:
+        if lora is None or lora.down.device == self._room.device:
+            return lora
+        return LowRank(self._copy(lora.down), self._copy(lora.up), self._copy(lora.scale))
+
+    def _copy(self, part: Tensor) -> Tensor:
+        start, self._used = self._used, self._used + round_up(part.nbytes, ALIGNMENT)
+        place = self._room[start : start + part.nbytes].view(part.dtype).view(part.shape)
+        return place.copy_(part, non_blocking=True)
+
+
+class Slots:
+    """A block always takes the same slot, so its graphs hold whichever other blocks stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self.ferry = device, Ferry(device)
+        self._slots = [_Slot(device) for _ in range(SLOTS)]
+        self._stream: torch.cuda.Stream | None = None
+        self._last_block: int | None = None
+        self.weights: dict[Layer, Weight] = {}  # of the block that runs now, with their LoRAs; empty if it is resident
+        self.addresses: Hashable = ()  # of all their tensors
+
+    @property
+    def size(self) -> int:
+        return sum(slot.buffer.size for slot in self._slots)
+
+    @contextmanager
+    def holding(self, number: int, linears: Sequence[Decision], dtype: torch.dtype) -> Iterator[None]:
+        """For what is launched inside, on the current stream."""
+        slot, weights = self._slots[number % SLOTS], {}
+        room = slot.buffer.hold(sum(map(self._room_for, linears)))
+        packer, like = _Packer(room), room[:0].view(dtype)
+        # At a forward's start, or in new memory, the card may still be writing what the copies touch.
+        unsettled = self._last_block is None or number <= self._last_block or not slot.buffer.intact
+        self._last_block = number
+        try:
+            with self._copying(None if unsettled else slot.read):
+                for linear in linears:
+                    assert linear.format is not None
+                    with linear.format.fetch(linear.layer, like, False) as found, self.ferry.on_card(found) as weight:
+                        weights[linear.layer] = packer.weight(weight)._replace(lora=packer.lora(linear.lora))
+            self.weights, self.addresses = weights, tuple(_addresses(weights.values()))
+            yield
+        finally:
+            self.weights, self.addresses = {}, ()
+            slot.read = self._stream and torch.cuda.current_stream(self._device).record_event()
+
+    def finish(self) -> None:
+        """Ends a run. If nothing streamed in it, the slots' memory goes back."""
+        if self._stream is not None:  # what was allocated on this stream may have been read on the other
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        self.ferry.close()
+        if self._last_block is None:
+            self.clear()
+        self._last_block = None
+        for slot in self._slots:
+            slot.buffer.let_go()
+
+    def clear(self) -> None:
+        self._slots = [_Slot(self._device) for _ in range(SLOTS)]
+
+    @contextmanager
+    def _copying(self, after: torch.cuda.Event | None) -> Iterator[None]:
+        """Without an event, the copies wait for all that has been launched."""
+        if self._device.type != "cuda" or not memory.may_copy_ahead():
+            yield
+            return
+        self._stream = self._stream or torch.cuda.Stream(self._device, priority=-2)
+        computing = torch.cuda.current_stream(self._device)
+        self._stream.wait_event(after or computing.record_event())
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            computing.wait_stream(self._stream)
+
+    def _room_for(self, linear: Decision) -> int:
+        """At most: the weight, a scale and a bias in fp32 for each row, and a LoRA that is kept in RAM."""
+        assert linear.format is not None
+        factors = [part.nbytes for part in linear.source.beside if part.device != self._device]
+        parts = len(Weight._fields) + len(factors)
+        return linear.format.size(linear.layer) + 8 * linear.layer.out_features + sum(factors) + parts * ALIGNMENT
+
+
+def _addresses(weights: Iterable[Weight]) -> Iterator[int]:
+    for weight in weights:
+        for part in (*weight, *(weight.lora or ())):
+            if isinstance(part, Tensor):
+                yield from (part.data_ptr(), part.nbytes)
