@@ -90,7 +90,8 @@ class Slots:
             yield
         finally:
             self.weights, self.addresses = {}, ()
-            slot.read = self._stream and torch.cuda.current_stream(self._device).record_event()
+            if self._stream is not None:
+                slot.read = torch.cuda.current_stream(self._device).record_event()
 
     def finish(self) -> None:
         """Ends a run. If nothing streamed in it, the slots' memory goes back."""

@@ -37,7 +37,7 @@ def place(patcher: Patcher, plan: Plan) -> Placement:
 def room_for_cache(patcher: Patcher, plan: Plan, working: int, before_weights: bool) -> int:
     """The VRAM left for what is read at every step, beside the `working` memory of a forward.
 
-    A byte off the card costs the same whatever it holds, but a block also costs the CPU a fetch a layer, so they come first.
+    A byte off the card costs the same whatever it holds, but blocks take longer to fetch, so they come first.
     The encoder and the VAE are idle meanwhile, and make way.
     """
     weights = _weights(patcher, plan) if patcher.is_dynamic() and not before_weights else 0
