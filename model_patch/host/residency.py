@@ -1,12 +1,13 @@
 """Whether weights are on the card, and keeps them there while a graph reads them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .layers import has_functions, own_tensors
+from .layers import has_functions, is_patched_as_it_loads, own_tensors
 from .types import Layer
 
 
@@ -42,17 +43,19 @@ class Pinned:
 
     def __enter__(self) -> "Pinned":
         addresses: list[int] = []
+        ready = True
         for layer, tensors, beside in self._sources:
             if has_functions(layer) or (beside and beside[0].device != self._device):
                 self.streamed = True
                 return self
             found = self._fault(layer) if "_v" in vars(layer) else self._locate(tensors(layer))
-            if not found:
+            if self.streamed:
                 return self
+            ready = ready and bool(found)
             addresses += found
             for tensor in beside:
                 addresses += tensor.data_ptr(), len(tensor)
-        self.addresses = tuple(addresses)
+        self.addresses = tuple(addresses) if ready else None
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -77,3 +80,22 @@ class Pinned:
 def is_streamed(sources: Sequence[Source], device: torch.device) -> bool:
     with Pinned(sources, device) as pinned:
         return pinned.streamed
+
+
+@contextmanager
+def left_unloaded(layers: Iterable[Layer], device: torch.device) -> Iterator[None]:
+    """Patched layers that are loaded inside will be loaded again by their next call.
+
+    That call multiplies by the patched weight in 16 bits, and later ones by its rounding to the file's type.
+    """
+    unloaded = [layer for layer in layers if is_patched_as_it_loads(layer) and not _is_loaded(layer, device)]
+    try:
+        yield
+    finally:
+        for layer in unloaded:
+            vars(layer)["_v_signature"] = None
+
+
+def _is_loaded(layer: Layer, device: torch.device) -> bool:
+    with Pinned([Source(layer)], device) as pinned:
+        return pinned.addresses is not None

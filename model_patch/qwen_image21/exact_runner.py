@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...kernels.backend import Refusal
 from ..host import modules, overrides
+from ..host.residency import left_unloaded
 from ..host.types import Executor, Transformer
 from ..host.version import missing_from
 from ..report.counters import BLOCK
@@ -66,4 +67,6 @@ class ExactRunner(BaseRunner):
 
         linears = [linear for block in blocks for linear in block.linears]
         with overrides.first_blocks_only(self._network, len(blocks)):
-            return check.first_use(context, key, linears, lambda: check.Trial(list, ours, theirs))
+            layers: list[Any] = list(self._network.modules())
+            with left_unloaded(layers, context.device):  # as stock's first step finds them
+                return check.first_use(context, key, linears, lambda: check.Trial(list, ours, theirs))

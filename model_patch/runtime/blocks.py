@@ -12,7 +12,7 @@ from ..graphs.store import Outcome
 from ..host.modules import UNPATCH, layer_at, source_of, structure_refusal
 from ..host.parts import Model, Parts, parts_refusal
 from ..host.patchers import swapped_names
-from ..host.residency import Source, is_streamed
+from ..host.residency import Pinned, Source
 from ..host.types import Layer
 from ..host.version import UPDATE
 from ..linear.apply import why_called
@@ -128,10 +128,10 @@ def in_slot(context: RunContext, block: Block[Layers]) -> Iterator[bool]:
     Yields whether the block streams without one, and so layer by layer.
     """
     slots, uses_graphs = context.state.slots, not (context.why_no_graphs or context.report.is_off("cuda_graph"))
-    streams = not slots.weights and is_streamed(block.sources, context.device)
-    if not (streams and uses_graphs and all(map(can_use_a_slot, block.linears))):
-        yield streams
-        return
+    with Pinned(() if slots.weights else block.sources, context.device) as pinned:  # or it may be evicted half-way
+        if not (pinned.streamed and uses_graphs and all(map(can_use_a_slot, block.linears))):
+            yield pinned.streamed
+            return
     context.report.count("streaming")
     with slots.holding(block.number, block.linears, context.policy.dtype):
         yield False

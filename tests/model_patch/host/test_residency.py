@@ -4,7 +4,7 @@ import torch
 from stand_ins import AddressRange
 
 from qwen_fast.model_patch.host import overrides
-from qwen_fast.model_patch.host.residency import Pinned, Source, is_streamed
+from qwen_fast.model_patch.host.residency import Pinned, Source, is_streamed, left_unloaded
 
 CPU = torch.device("cpu")
 
@@ -50,6 +50,22 @@ def test_a_layer_without_room_streams(layers, pages):
     assert look(layers) == (None, True)
     assert [is_streamed([Source(layer)], CPU) for layer in layers] == [False, False, True]
     assert pages.pins == 0
+
+
+def test_so_it_does_behind_one_that_is_not_loaded_yet(layers, pages):
+    pages.evict()
+    pages.limit = 2
+    assert look(layers) == (None, True)
+
+
+def test_a_patched_layer_that_a_check_loads_is_loaded_again(layers, pages):
+    pages.evict()
+    pages.load(layers[0])
+    layers[0].weight_lowvram_function = layers[1].weight_lowvram_function = torch.neg
+    with left_unloaded(layers, CPU):
+        for layer in layers:
+            pages.load(layer)
+    assert [look([layer])[0] for layer in layers] == [(0,), None, (2,)]
 
 
 def test_a_layer_that_is_patched_at_each_call_gives_no_address(layers):

@@ -14,6 +14,7 @@ from offloading import DYNAMIC, room_for
 from sampling import BRIEF, HALF, HEADS, assert_fast_path, moded, model, sample
 
 from qwen_fast.model_patch.host import memory
+from qwen_fast.model_patch.host.residency import Pinned
 from qwen_fast.model_patch.linear import loras, slots
 from qwen_fast.model_patch.runtime import blocks
 from qwen_fast.model_patch.runtime.state import find_state
@@ -38,7 +39,7 @@ def streaming(share=0.3):
     """On a CPU every weight is where the model computes, so there the blocks are only said to stream."""
     with pytest.MonkeyPatch.context() as patch, room_for(share if ON_GPU else 2):
         if not ON_GPU:
-            patch.setattr(blocks, "is_streamed", lambda sources, device: True)
+            patch.setattr(blocks, "Pinned", lambda sources, device: Pinned(sources, torch.device("meta")))
         yield
 
 

@@ -34,6 +34,14 @@ def test_every_format_with_a_lora(format, fused_mlp):
     assert not (ON_GPU and format == "int8_convrot") or states(ours)["gemm_8bit"] == "active"
 
 
+@pytest.mark.gpu
+def test_the_first_run_after_loading_has_the_bits_of_stock_s_first():
+    """In that, stock has not yet rounded a LoRA into fp8 weights."""
+    sample(model())  # a process's first attention may take another back end
+    stock, ours = (with_seeded_lora21(model(format="fp8")) for _ in range(2))
+    assert torch.equal(sample(moded(ours, "exact", strict=True)), sample(stock))
+
+
 @pytest.mark.parametrize("cache", [{"device": "off"}, {"device": "cpu"}, {"dtype": "int8"}], ids=str)
 def test_the_cache_is_stock_s(cache):
     assert states(assert_stocks_bits(with_cache(model(), **cache)))["prefix_cache"] == "off"

@@ -78,6 +78,7 @@ def test_a_weight_that_is_changed_in_place_shows(name, remembered):
     encode(fast, "a", PICTURES)
     network(stock).get_submodule(name).weight.data.neg_()
     fast.patcher.partially_unload(fast.patcher.offload_device, 1e32)  # dynamic VRAM has a copy on the card
+    fast.patcher.partially_unload_ram(1e32)  # and one in locked RAM
     checked(fast, stock, "b", PICTURES, shared_tokens=0, remembered=remembered)
 
 
