@@ -2,6 +2,7 @@
 
 | Object  | Attribute                              | For                        | By                         |
 |---------|----------------------------------------|----------------------------|----------------------------|
+| module  | `get_offload_stream`                   | a run in which some stream | `on_offload_stream`        |
 | block   | `forward`                              | one forward                | `block_forwards`           |
 | block   | `forward`, on its modulation           | timing it both ways        | `block_forwards`           |
 | network | `_modules`                             | the first-use check of 2.1 | `first_blocks_only`        |
@@ -44,6 +45,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 
+import comfy.model_management
 import torch
 from torch import Tensor, nn
 
@@ -85,6 +87,17 @@ def pictures_read_by(network: nn.Module, preprocess: Callable[..., object]) -> O
 def first_blocks_only(network: Transformer, count: int) -> Override:
     blocks = nn.ModuleList(network.transformer_blocks[:count])
     return _overriding("_modules", [(network, network._modules | {"transformer_blocks": blocks})])
+
+
+def on_offload_stream(callback: Callable[[], None]) -> Override:
+    """Tells of each time that ComfyUI takes a stream, and with it a buffer, to copy weights to the card."""
+    take = comfy.model_management.get_offload_stream
+
+    def take_and_tell(*args: Any, **kwargs: Any) -> object:
+        callback()
+        return take(*args, **kwargs)
+
+    return _overriding("get_offload_stream", [(comfy.model_management, take_and_tell)])
 
 
 def on_prefix_reset(network: Transformer, callback: Callable[[], None]) -> Override:

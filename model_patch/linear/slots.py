@@ -5,7 +5,7 @@ the CPU runs ahead of the card, so the next block arrives while this one compute
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from ...kernels.formats import LowRank, Weight
 from ...kernels.operation import round_up
 from ..graphs.buffer import Buffer
-from ..host import memory
+from ..host import memory, overrides
 from ..host.layers import has_functions, is_patched_as_it_loads
 from ..host.types import Layer
 from .decision import Decision
@@ -64,6 +64,8 @@ class Slots:
         self._slots = [_Slot(device) for _ in range(SLOTS)]
         self._stream: torch.cuda.Stream | None = None
         self._last_block: int | None = None
+        self._run = ExitStack()
+        self._others_have_streamed = False  # since our last copy
         self.weights: dict[Layer, Weight] = {}  # of the block that runs now, with their LoRAs; empty if it is resident
         self.addresses: Hashable = ()  # of all their tensors
 
@@ -77,15 +79,19 @@ class Slots:
         slot, weights = self._slots[number % SLOTS], {}
         room = slot.buffer.hold(sum(map(self._room_for, linears)))
         packer, like = _Packer(room), room[:0].view(dtype)
-        # At a forward's start, or in new memory, the card may still be writing what the copies touch.
-        unsettled = self._last_block is None or number <= self._last_block or not slot.buffer.intact
-        self._last_block = number
+        if self._last_block is None:
+            self._run.enter_context(overrides.on_offload_stream(self._note_streaming))
+        # The card may still be using what the copies touch: at a forward's start, in new memory, and after any other
+        # layer has streamed, since ComfyUI takes its buffer to be free once the current stream has caught up.
+        starts = self._last_block is None or number <= self._last_block
+        unsettled, self._last_block = starts or not slot.buffer.intact or self._others_have_streamed, number
         try:
             with self._copying(None if unsettled else slot.read):
                 for linear in linears:
                     assert linear.format is not None
                     with linear.format.fetch(linear.layer, like, False) as found, self.ferry.on_card(found) as weight:
                         weights[linear.layer] = packer.weight(weight)._replace(lora=packer.lora(linear.lora))
+            self._others_have_streamed = False
             self.weights, self.addresses = weights, tuple(_addresses(weights.values()))
             yield
         finally:
@@ -97,6 +103,7 @@ class Slots:
         """Ends a run. If nothing streamed in it, the slots' memory goes back."""
         if self._stream is not None:  # what was allocated on this stream may have been read on the other
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        self._run.close()
         self.ferry.close()
         if self._last_block is None:
             self.clear()
@@ -106,6 +113,9 @@ class Slots:
 
     def clear(self) -> None:
         self._slots = [_Slot(self._device) for _ in range(SLOTS)]
+
+    def _note_streaming(self) -> None:
+        self._others_have_streamed = True
 
     @contextmanager
     def _copying(self, after: torch.cuda.Event | None) -> Iterator[None]:

@@ -96,6 +96,7 @@ def test_a_streamed_run_replays_and_has_the_bytes_of_a_resident_one(family, file
         for _ in range(1 + ON_GPU):
             assert torch.equal(run(family, ours), expected)
     assert_in_slots(ours)
+    assert comfy.model_management.get_offload_stream.__module__ == "comfy.model_management"
     if ON_GPU:
         assert last_status(ours)["graphs"] == {"captures": 0, "replays": 3 * BLOCKS}
 
@@ -119,6 +120,25 @@ class TestOnACard:
             monkeypatch.setattr(slots._Packer, "weight", lambda *args: torch.cuda._sleep(DELAY) or weight(*args))
         with streaming(0):
             ours = moded(load("20B", "fp8"))
+            assert torch.equal(run("20B", ours), expected)
+        assert_in_slots(ours)
+
+    def test_a_layer_that_streams_between_slots_is_not_overwritten(self, monkeypatch):
+        """Under a block replacement, ComfyUI's own modulation layers run before each block."""
+
+        def replaced():
+            patcher = moded(load("20B", "fp8"))
+            patcher.set_model_patch_replace(lambda args, extra: extra["original_block"](args), "dit", "double_block", 0)
+            return patcher
+
+        def late(*args, **kwargs):
+            torch.cuda._sleep(10 * DELAY)
+            return linear(*args, **kwargs)
+
+        expected, linear = run("20B", replaced()), torch.nn.functional.linear
+        monkeypatch.setattr(torch.nn.functional, "linear", late)
+        with streaming(0):
+            ours = replaced()
             assert torch.equal(run("20B", ours), expected)
         assert_in_slots(ours)
 
