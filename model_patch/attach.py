@@ -17,11 +17,17 @@ PATCHES = ("patches_uuid", "object_patches", "weight_wrapper_patches", "hook_pat
 EXTENSIONS = ("wrappers", "callbacks", "additional_models")
 
 
+class LostOverrideError(ValueError):
+    """A clone of this MODEL would not behave as it does."""
+
+    __module__ = "builtins"  # ComfyUI shows any other module first, and a node pack's is its folder's whole path
+
+
 def with_settings(model: Patcher, settings: Settings) -> Patcher:
     if settings.mode != "off" and not samples_as_qwen_image(model) and family_of(network(model)) is None:
         raise ValueError(f"Qwen Speed Mode needs a Qwen-Image model, and this one is {type(model.model).__name__}.")
     clone = _clone(model, settings)
-    records.sign(clone)
+    records.sign(clone, settings.mode)
     return clone
 
 
@@ -58,7 +64,7 @@ def _clone(model: Patcher, settings: Settings) -> Patcher:
 def _require_overrides(model: Patcher, clone: Patcher) -> None:
     """A clone keeps another pack's callbacks but not its methods, and half of a pack can apply a LoRA twice."""
     if lost := sorted(set(cloning.instance_overrides(model)) - set(cloning.instance_overrides(clone))):
-        raise ValueError(
+        raise LostOverrideError(
             f"An earlier node, such as a block swap, has replaced {', '.join(lost)} on this MODEL. A copy loses that, "
             "which can change the picture. Use this order: the loader, LoRAs, Qwen Speed Mode, that node, the sampler. "
             "For Qwen Speed Compare, bypass that node."

@@ -160,6 +160,7 @@ class Run:
         text_encoder = status_row(self._guider.original_conds)
         counted = status.from_counters(self._patcher, self._settings.mode, self._report, text_encoder)
         counted |= self._clock.read(planned, finished=error is None)
+        counted["on_stock"] = [] if self._refusal else status.on_stock(self._guider)
         if error is None:
             outcome = verdict.of_run(counted, self._report.speedup)
         else:

@@ -10,8 +10,9 @@ from ..kernels import probes
 from ..kernels.backend import Refusal, vendor_refusal
 from .families import family_of
 from .host.patchers import compute_dtype, lineage, network
+from .host.prompt import Caller
 from .host.sampling import is_compiled
-from .host.types import BaseModel, Patcher
+from .host.types import BaseModel, Guider, Patcher
 from .host.version import version_refusal
 from .report import features, records, vae, verdict
 from .report.counters import BLOCK, Report, Tally
@@ -37,6 +38,7 @@ def last_status(model: Patcher) -> Status | None:
 
 
 def publish(patcher: Patcher, status: Status) -> None:
+    status = verdict.with_parts_on_stock(status)
     for ancestor in lineage(patcher):  # for hook LoRAs ComfyUI samples a clone that has other modules
         _last[ancestor.model] = status
     records.record(patcher, status)
@@ -57,6 +59,14 @@ def from_counters(patcher: Patcher, mode: str, report: Report, text_encoder: Sta
     return status
 
 
+def on_stock(guider: Guider) -> list[str]:
+    """The networks that ran beside ours. A ControlNet comes with the prompt, or as a patch of the blocks."""
+    patches = guider.model_options["transformer_options"].get("patches", {}).get("double_block", ())
+    conds = (cond for group in guider.original_conds.values() for cond in group)
+    has_controlnet = any(cond.get("control") for cond in conds) or any(hasattr(p, "model_patch") for p in patches)
+    return ["controlnet"] if has_controlnet else []
+
+
 def forecast(model: Patcher) -> Status:
     """What the card and the settings allow. Only a run can tell about layers, hooks and memory."""
     settings = model.get_attachment(KEY) or Settings()
@@ -75,18 +85,21 @@ def of_model(model: Patcher) -> Status:
     return last | {"source": "previous run"} if last else forecast(model) | {"source": "forecast"}
 
 
-def of_latent(model: Patcher, latent_input: str) -> Status:
+def of_latent(model: Patcher | None, latent_input: str) -> Status:
     """The run that made the latent at this input of the running node, or else the model's last."""
     try:
         found = records.run_behind(latent_input)
     except records.UntoldError as why:
-        status = of_model(model)
+        unknown = _blank(None, "unknown", {}) | verdict.UNKNOWN.as_status() | {"source": "unknown"}
+        status = unknown if model is None else of_model(model)
         status["notes"].insert(0, f"It cannot be told which run made this latent: {why}.")
         return _with_vae(status)
-    if found is Unrecorded.STOCK:
-        found = _uncounted(model, "off", "stock ran", verdict.STOCK) | {"notes": [STOCK_RAN]}
-    elif found is Unrecorded.NOT_SAMPLED:
-        found = _uncounted(model, "off", "no block ran", verdict.NOT_SAMPLED)
+    if isinstance(found, Unrecorded):
+        found = (
+            _uncounted(model, "off", "stock ran", verdict.STOCK) | {"notes": [STOCK_RAN]}
+            if found.sampled
+            else _uncounted(model, found.mode, "no block ran", verdict.NOT_SAMPLED)
+        )
     return _with_vae(found | {"source": "this run"})
 
 
@@ -97,6 +110,18 @@ def of_sampler(model: Patcher, sampled: bool) -> Status:
         status = _uncounted(model, model.get_attachment(KEY).mode, "no block ran", verdict.NOT_SAMPLED)
         records.record(model, status)
     return _with_vae(status | {"source": "this run"})
+
+
+def of_switch(here: Caller) -> list[Status]:
+    """Each run on the way to the running node that the switch gave its mode, with the id of its sampler."""
+    runs = {node: records.finished_run(here.prompt, node, here.item) for node in here.prompt.used_by([here.node])}
+    return [_with_vae(run.status | {"node": node}) for node, run in sorted(runs.items()) if run and run.by_switch]
+
+
+def of_refusal(model: Patcher, mode: str, refusal: Refusal) -> Status:
+    """For a MODEL that stock runs with no wrapper of ours, so that nothing is counted."""
+    status = _blank(model, mode, {name: _entry(0, None, refusal) for name in features.CORE})
+    return status | verdict.of_run(status).as_status()
 
 
 def model_refusal(patcher: Patcher) -> Refusal | None:
@@ -116,7 +141,7 @@ def _with_vae(status: Status) -> Status:
     entries = status["features"] | {"vae": row}
     status = status | {"features": entries, "labels": features.labels(entries)}
     if row["state"] == "fallback" and status["verdict"] == "sped up":
-        return status | verdict.partly(row).as_status()
+        return verdict.with_parts_on_stock(status | verdict.partly(row).as_status())
     return status
 
 
@@ -147,18 +172,26 @@ def _entry(calls: int, off_reason: str | None, refusal: Refusal | None) -> Statu
     return {"state": "fallback", "calls": calls} | features.fallback(refusal)
 
 
-def _uncounted(model: Patcher, mode: str, reason: str, outcome: Verdict) -> Status:
+def _uncounted(model: Patcher | None, mode: str, reason: str, outcome: Verdict) -> Status:
     return _blank(model, mode, {name: _entry(0, reason, None) for name in features.CORE}) | outcome.as_status()
 
 
-def _blank(patcher: Patcher, mode: str, entries: dict[str, Status]) -> Status:
+def _identity(patcher: Patcher | None) -> Status:
+    if patcher is None:
+        return {"model": "unknown", "device": "unknown"}
     device, model = patcher.load_device, network(patcher)
     family = family_of(model)
     return {
-        "schema": SCHEMA,
-        "mode": mode,
         "model": family.name if family else type(model).__name__,
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+    }
+
+
+def _blank(patcher: Patcher | None, mode: str, entries: dict[str, Status]) -> Status:
+    return {
+        "schema": SCHEMA,
+        "mode": mode,
+        **_identity(patcher),
         "blocks": {"pack": 0, "stock": 0},
         "graphs": {"captures": 0, "replays": 0},
         "features": entries,

@@ -2,12 +2,14 @@
 
 from comfy_api.latest import ComfyExtension, io
 
-from . import registry, routes
+from . import prompt_hooks, registry, routes
+from .switch import inserted
 
 
 class QwenFastExtension(ComfyExtension):  # type: ignore[misc]
     async def on_load(self) -> None:
         routes.add()
+        prompt_hooks.add()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return list(registry.NODES)
+        return [*registry.NODES, *inserted.NODES]

@@ -16,7 +16,11 @@ class QwenKernelStatus(io.ComfyNode):  # type: ignore[misc]
             description="Reports whether a run was sped up, what fell back, and how to fix that.",
             search_aliases=["qwen status", "kernel report", "diagnostics", "fallback", "triton", "cuda graphs"],
             inputs=[
-                io.Model.Input("model", tooltip="The model to report on. Without after, runs of all its clones count."),
+                io.Model.Input(
+                    "model",
+                    optional=True,
+                    tooltip="The model to report on, if after is not connected. Runs of all its clones count.",
+                ),
                 io.MultiType.Input(
                     "after",
                     [io.Latent, io.Image],
@@ -35,7 +39,9 @@ class QwenKernelStatus(io.ComfyNode):  # type: ignore[misc]
         return uuid.uuid4().hex
 
     @classmethod
-    def execute(cls, model: io.Model.Type, after: object | None = None) -> io.NodeOutput:
+    def execute(cls, model: io.Model.Type = None, after: object | None = None) -> io.NodeOutput:
+        if model is None and after is None:
+            raise ValueError("Qwen Kernel Status has nothing to report on. Connect a latent or an image to after.")
         status = report.of_model(model) if after is None else report.of_latent(model, "after")
         text = report.as_text(status)
         return io.NodeOutput(text, ui={report.UI_KEY: [status], "text": [text]})

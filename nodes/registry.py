@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from . import routes
+from . import prompt_hooks, routes
 from .compare import QwenSpeedCompare
 from .kernel_status import QwenKernelStatus
 from .loader import QwenFastLoader
@@ -25,6 +25,7 @@ NODES: list[Any] = [
 def v1_tables() -> dict[str, dict[str, Any]]:
     """V1 has no `on_load`, so this also adds the routes."""
     routes.add()
+    prompt_hooks.add()
     schemas = {node: node.define_schema() for node in NODES}
     return {
         "NODE_CLASS_MAPPINGS": {schema.node_id: node for node, schema in schemas.items()},

@@ -97,6 +97,17 @@ def server(request):
 
 
 @pytest.fixture(scope="session")
+def narrow_server():
+    """A server whose loaders give narrow models for any file name. Its settings are the tests' to change."""
+    from qwen_fast.tools.server import Server
+
+    running = Server(flags=[*HOST_FLAGS, "--cache-lru", "100"])
+    (running.base / "custom_nodes" / "narrow_loaders.py").symlink_to(TESTS / "support" / "narrow_loaders.py")
+    with running:
+        yield running
+
+
+@pytest.fixture(scope="session")
 def client(server):
     return server.client
 

@@ -22,7 +22,7 @@ model_patch.families
 model_patch.mismatch model_patch.status model_patch.preparation
 model_patch.run
 model_patch.attach
-model_patch.compare
+model_patch.compare model_patch.switch
 nodes
 tools.checkout tools.recipe
 tools.host tools.recipe21

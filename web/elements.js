@@ -9,6 +9,7 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+export const button = (text, onclick) => Object.assign(element("button", "", text), { onclick });
 export const line = (className, ...facts) => element("div", className, facts.filter(Boolean).join(" · "));
 export const note = (...children) => element("div", "qf-note", ...children);
 export const state = (name, text) => element("span", `qf-state qf-${name}`, text);

@@ -1,32 +1,66 @@
-// Shows the reports of the Qwen Fast nodes on the nodes themselves.
+// Shows the server's reports on the Qwen Fast nodes, and over the canvas.
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { comparisonTable } from "./comparison.js";
+import { element, line } from "./elements.js";
+import { Notice } from "./notices.js";
 import { Panel } from "./panel.js";
+import { fetchReports, isOwnPrompt, NO_REPORTS, rememberPrompts, rootGraph } from "./reports.js";
 import { statusLine, statusTable } from "./status.js";
-import { loadTranslations } from "./translate.js";
+import { offerOnce, SETTINGS, showVerdict } from "./switch.js";
+import { loadTranslations, t, translated } from "./translate.js";
 
 const VIEWS = {
-  QwenSpeedMode: { key: "qwen_fast", render: statusLine, width: 300, height: 62, brief: true },
-  QwenFastSampler: { key: "qwen_fast", render: statusLine, width: 340, height: 62, brief: true },
-  QwenKernelStatus: { key: "qwen_fast", render: statusTable, width: 400, height: 120 },
-  QwenSpeedCompare: { key: "qwen_fast_compare", render: comparisonTable, width: 520, height: 120 },
+  QwenSpeedMode: { render: statusLine, width: 300, least: 62, height: 96 },
+  QwenFastSampler: { render: statusLine, width: 340, least: 62, height: 96 },
+  QwenKernelStatus: { render: statusTable, width: 400, least: 120, height: 380 },
+  QwenSpeedCompare: { render: comparisonTable, width: 520, least: 120, height: 280 },
 };
+const PACK = decodeURIComponent(new URL(import.meta.url).pathname.split("/").at(-2));
 
 const panels = new WeakMap();
-const ofLatestPrompt = new Set(); // outputs, as JSON: the frontend keeps only copies of them
+const failure = new Notice("error");
+let reports = NO_REPORTS;
+let running = null; // a prompt's id
+let requests = 0;
 
-/** Yields each panel of a graph and its subgraphs, with the key of its node in `app.nodeOutputs`. */
-function* panelsOf(graph, prefix = "") {
+/** Yields each node of a graph and its subgraphs that has a panel, with its id in a prompt. */
+function* nodesOf(graph, prefix = "") {
   for (const node of graph?.nodes ?? []) {
-    if (panels.has(node)) yield [panels.get(node), `${prefix}${node.id}`];
-    if (node.subgraph) yield* panelsOf(node.subgraph, `${node.subgraph.id}:`);
+    if (panels.has(node)) yield [node, `${prefix}${node.id}`];
+    if (node.subgraph) yield* nodesOf(node.subgraph, `${prefix}${node.id}:`);
   }
+}
+
+function draw() {
+  const outdated = isOwnPrompt(running);
+  for (const [node, id] of nodesOf(rootGraph())) {
+    const found = reports.nodes[id]?.type === node.comfyClass ? reports.nodes[id] : undefined;
+    panels.get(node).show(found?.report, { earlier: outdated || found?.earlier });
+  }
+  showVerdict(outdated ? [] : reports.switch);
+}
+
+async function refresh() {
+  const request = ++requests;
+  const fetched = await fetchReports();
+  if (request !== requests) return;
+  reports = fetched;
+  draw();
+  if (reports.ran_on_stock) offerOnce();
+}
+
+/** The editor shows an error's cause only in its log, under other lines, and only in English. */
+function showFailure({ traceback, exception_message }) {
+  if (!traceback?.at(-1)?.split(/[\\/]/).includes(PACK)) return;
+  const cause = element("div", "qf-note qf-lines", translated(exception_message.trim()));
+  failure.show(line("qf-title qf-fallback", t("Qwen Fast stopped the prompt")), cause);
 }
 
 app.registerExtension({
   name: "QwenFast.Reports",
+  settings: SETTINGS,
 
   async init() {
     const href = new URL("qwen_fast.css", import.meta.url).href;
@@ -35,37 +69,30 @@ app.registerExtension({
   },
 
   setup() {
-    // A prompt can fail, or leave a node out. What a panel shows is therefore old until its node reports again.
-    api.addEventListener("execution_start", () => {
-      ofLatestPrompt.clear();
-      for (const [panel] of panelsOf(app.rootGraph ?? app.graph)) panel.age();
+    rememberPrompts(refresh);
+    api.addEventListener("execution_start", ({ detail }) => {
+      running = detail.prompt_id;
+      failure.hide();
+      draw();
     });
-    api.addEventListener("executed", ({ detail: { output } }) => {
-      if (Object.values(VIEWS).some((view) => output?.[view.key])) ofLatestPrompt.add(JSON.stringify(output));
+    // This follows the writing of a prompt's history, which execution_success does not.
+    api.addEventListener("executing", ({ detail: node }) => {
+      if (node !== null) return;
+      running = null;
+      refresh();
     });
-    // Speed Mode hears of a run after it has returned. As its output, the report is kept like any other.
-    api.addEventListener("qwen_fast.run", ({ detail: { prompt_id, node, status } }) => {
-      const detail = { prompt_id, node, display_node: node, output: { qwen_fast: [status] } };
-      api.dispatchEvent(new CustomEvent("executed", { detail }));
-    });
+    api.addEventListener("execution_error", ({ detail }) => showFailure(detail));
+    api.addEventListener("qwen_fast.run", () => {}); // It is for API clients. The editor logs a type that nobody takes.
   },
 
   nodeCreated(node) {
-    const view = VIEWS[node.comfyClass];
-    if (!view) return;
-    const panel = new Panel(node, view);
-    panels.set(node, panel);
-    const onExecuted = node.onExecuted;
-    node.onExecuted = function (output) {
-      onExecuted?.apply(this, arguments);
-      panel.show(output, { earlier: false });
-    };
+    if (VIEWS[node.comfyClass]) panels.set(node, new Panel(node, VIEWS[node.comfyClass]));
   },
 
-  // Outputs come back this way after an undo, a change of tab, or loading a job from the history.
-  onNodeOutputsUpdated(outputs) {
-    for (const [panel, key] of panelsOf(app.rootGraph ?? app.graph)) {
-      panel.show(outputs[key], { earlier: !ofLatestPrompt.has(JSON.stringify(outputs[key])) });
-    }
+  // After a reload, an undo and a change of tab. The editor names its new active workflow only afterwards.
+  afterConfigureGraph() {
+    reports = NO_REPORTS;
+    draw();
+    setTimeout(refresh);
   },
 });

@@ -4,12 +4,14 @@ import { element, fix, line, note, state, why } from "./elements.js";
 import { t, translated } from "./translate.js";
 
 const STATES = ["fallback", "active", "off"];
-const NEUTRAL_VERDICTS = ["stock", "not sampled", "forecast", "cancelled"];
+const NEUTRAL_VERDICTS = ["stock", "not sampled", "forecast", "cancelled", "unknown"];
 
 const count = (number) => number.toLocaleString("en");
 const stateName = (name) => ({ active: t("active"), fallback: t("fallback"), off: t("off") })[name] ?? name;
 
+/** A Speed Mode that was not used has only a verdict. */
 export function statusLine(status) {
+  if (!status.mode) return [summary(status), " ", translated(status.advice ?? "")];
   return [`${[status.mode, ...speeds(status)].join(" · ")} · `, summary(status)];
 }
 
@@ -19,8 +21,8 @@ export function statusTable(status) {
   return [
     element("div", "qf-title", isPrevious && element("span", "qf-tag", t("Previous run")), summary(status)),
     !adviceIsInTable && fix(status.advice),
-    line("qf-note", t("Mode {mode}", status), ...speeds(status)),
-    line("qf-quiet", status.model, status.device),
+    status.mode !== "unknown" && line("qf-note", t("Mode {mode}", status), ...speeds(status)),
+    status.model !== "unknown" && line("qf-quiet", status.model, status.device),
     counters(status),
     ...status.notes.map((text) => note(translated(text))),
     featureTable(status),

@@ -43,6 +43,12 @@ def root(patcher: Patcher) -> nn.Module:
     return cast(nn.Module, patcher.model)
 
 
+def is_for_qwen_image(clip: object) -> bool:
+    """Other models have the same networks, in classes of their own."""
+    module = type(getattr(clip, "cond_stage_model", None)).__module__
+    return module in ("comfy.text_encoders.qwen_image", "comfy.text_encoders.qwen_image21")
+
+
 def lost_in(clone: Clip, clip: Clip) -> list[str]:
     """What another pack has put on the CLIP or its patcher, and its clone lacks."""
     subclass = [] if type(clone) is type(clip) else [type(clip).__name__]

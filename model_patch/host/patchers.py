@@ -24,6 +24,10 @@ def network(patcher: Patcher) -> Transformer:
     return found
 
 
+def is_patcher(value: object) -> bool:
+    return isinstance(value, comfy.model_patcher.ModelPatcher)
+
+
 def samples_as_qwen_image(patcher: Patcher) -> bool:
     """Also true for other packs' versions of the network, and for relatives that subclass ComfyUI's."""
     return isinstance(patcher.model, getattr(comfy.model_base, "QwenImage", ()))

@@ -1,11 +1,19 @@
-"""The prompt that ComfyUI is running, and the node in it that has called us."""
+"""A prompt's graph as ComfyUI reads it, and the node in the running one that has called us."""
 
 import graphlib
 import hashlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+
+Nodes = dict[str, dict[str, Any]]  # a prompt in the API's format
+ANY_TYPE = {"*", "COMFY_MATCHTYPE_V3"}
+
+
+class Link(NamedTuple):
+    node: str
+    slot: int
 
 
 class Prompt:
@@ -13,9 +21,20 @@ class Prompt:
         """`graph` is ComfyUI's DynamicPrompt, which also has the nodes that others have expanded into."""
         self.id, self._graph = prompt_id, graph
         self._signatures: dict[str, str] = {}
+        self._declared: dict[str, dict[str, Any]] = {}  # by class; some list a folder each time that they are asked
+
+    @classmethod
+    def of(cls, nodes: Nodes, prompt_id: str = "") -> "Prompt":
+        """One that is not running. It need not be valid."""
+        from comfy_execution.graph import DynamicPrompt
+
+        return cls(prompt_id, DynamicPrompt(nodes))
 
     def nodes(self) -> set[str]:
         return set(self._graph.all_node_ids())
+
+    def outputs(self) -> list[str]:
+        return sorted(node for node in self.nodes() if getattr(self._class(node), "OUTPUT_NODE", False))
 
     def class_name(self, node: str) -> str:
         return str(self._graph.get_node(node)["class_type"])
@@ -23,15 +42,34 @@ class Prompt:
     def inputs(self, node: str) -> dict[str, Any]:
         return dict(self._graph.get_node(node)["inputs"])
 
+    def links(self, node: str) -> dict[str, Link]:
+        return {name: Link(*value) for name, value in self.inputs(node).items() if self._is_link(value)}
+
     def sources(self, node: str) -> dict[str, str]:
         """The node behind each linked input."""
-        return {name: value[0] for name, value in self.inputs(node).items() if self._is_link(value)}
+        return {name: link.node for name, link in self.links(node).items()}
+
+    def used_sources(self, node: str) -> dict[str, str]:
+        """Without the branch that ComfyUI's own lazy switch leaves out, where the prompt says which that is."""
+        sources = self.sources(node)
+        if self.class_name(node) == "ComfySwitchNode" and isinstance(on := self._constant(node, "switch"), bool):
+            sources.pop("on_false" if on else "on_true", None)
+        return sources
 
     def declared_types(self, node: str, kind: str) -> dict[str, str]:
         """The types of the inputs that are `required` or `optional`."""
-        node_class = sys.modules["nodes"].NODE_CLASS_MAPPINGS[self.class_name(node)]
-        types = {name: declared[0] for name, declared in node_class.INPUT_TYPES().get(kind, {}).items()}
-        return {name: str(type) if isinstance(type, str) else "COMBO" for name, type in types.items()}
+        if (name := self.class_name(node)) not in self._declared:
+            self._declared[name] = getattr(self._class(node), "INPUT_TYPES", dict)()
+        return {socket: _type_name(declared[0]) for socket, declared in self._declared[name].get(kind, {}).items()}
+
+    def input_type(self, node: str, name: str) -> str:
+        return (self.declared_types(node, "required") | self.declared_types(node, "optional")).get(name, "*")
+
+    def output_types(self, node: str) -> list[str]:
+        return list(map(_type_name, getattr(self._class(node), "RETURN_TYPES", ())))
+
+    def may_carry(self, link: Link, kind: str) -> bool:
+        return dict(enumerate(self.output_types(link.node))).get(link.slot) in {kind, *ANY_TYPE}
 
     def signature(self, node: str) -> str:
         """Equal wherever ComfyUI's cache would give one node another's result. So the nodes' ids are no part of it."""
@@ -42,12 +80,15 @@ class Prompt:
         return self._signatures[node]
 
     def upstream(self, node: str) -> set[str]:
-        found, waiting = set[str](), [node]
-        while waiting:
-            new = set(self.sources(waiting.pop()).values()) - found
-            found |= new
-            waiting += new
-        return found
+        return _reached(self.sources(node).values(), self.sources)
+
+    def leading_to_outputs(self) -> set[str]:
+        """All that ComfyUI may run."""
+        return _reached(self.outputs(), self.sources)
+
+    def used_by(self, nodes: Iterable[str]) -> set[str]:
+        """The nodes, and those that had a part in their results."""
+        return _reached(nodes, self.used_sources)
 
     def with_parents(self, node: str | None) -> Iterator[str]:
         """The node, and those that expanded into it."""
@@ -62,9 +103,32 @@ class Prompt:
         text = json.dumps(facts, default=lambda value: type(value).__name__, skipkeys=True, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
+    def _class(self, node: str) -> Any:
+        return sys.modules["nodes"].NODE_CLASS_MAPPINGS.get(self.class_name(node))
+
+    def _constant(self, node: str, name: str) -> Any:
+        source = self.sources(node).get(name)
+        if source is not None and self.class_name(source).startswith("Primitive"):
+            return self._constant(source, "value")
+        return self.inputs(node).get(name)
+
     def _is_link(self, value: Any) -> bool:
         is_pair = isinstance(value, list) and len(value) == 2
-        return is_pair and isinstance(value[0], str) and bool(self._graph.has_node(value[0]))
+        return is_pair and isinstance(value[0], str) and isinstance(value[1], int) and self._graph.has_node(value[0])
+
+
+def _type_name(declared: object) -> str:
+    return str(declared) if isinstance(declared, str) else "COMBO"
+
+
+def _reached(starts: Iterable[str], sources: Callable[[str], dict[str, str]]) -> set[str]:
+    found = set(starts)
+    waiting = list(found)
+    while waiting:
+        new = set(sources(waiting.pop()).values()) - found
+        found |= new
+        waiting += new
+    return found
 
 
 class Caller(NamedTuple):
@@ -88,15 +152,16 @@ def caller() -> Caller | None:
 
 
 def uses_only_fast_vaes() -> bool:
-    """Whether the running prompt has a VAE, and each node takes its own straight from Qwen Fast VAE, in `fast`.
+    """Whether the running prompt has a VAE, and each node takes its own straight from a node of ours that is not exact.
 
     The prompt is asked, since that node may not have run by the time of sampling.
     """
     if (here := caller()) is None:
         return False
     prompt = here.prompt
-    ours = {node for node in prompt.nodes() if prompt.class_name(node) == "QwenFastVAE"}
-    fast = {node for node in ours if prompt.inputs(node).get("precision", "fast") == "fast"}
+    ours = {node for node in prompt.nodes() if prompt.class_name(node) in ("QwenFastVAE", "QwenFastSwitchVae")}
+    chosen = {node: prompt.inputs(node).get("precision", prompt.inputs(node).get("mode", "fast")) for node in ours}
+    fast = {node for node in ours if chosen[node] in ("fast", "8bit")}
     taken = {prompt.sources(node).get("vae") for node in prompt.nodes() - ours} - {None}
     return bool(taken) and taken <= fast
 

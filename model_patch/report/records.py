@@ -1,55 +1,118 @@
-"""Which run made a latent.
+"""The record of each run, which every report is read from.
 
-The latent cannot tell: it is copied, its extra keys outlive later samplers, and mode exact has stock's bytes. So each
-run is recorded under its node's signature, which a cached node shares with the one that ran.
+A latent cannot tell which run made it: it is copied, its extra keys outlive later samplers, and mode exact has stock's
+bytes. So each run is recorded under its node's signature, which a cached node shares with the one that ran.
 """
 
 import json
-from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..host.prompt import Prompt, caller, tell_client
+from ..host.prompt import ANY_TYPE, Prompt, caller, tell_client
 from ..host.types import Patcher
 from ..settings import KEY
+from .recent import Recent
 
 Status = dict[str, Any]
 EVENT = f"{KEY}.run"
 ORIGIN = f"{KEY}_origin"
-KEPT = 10_000  # as many as ComfyUI's history has prompts
-GIVE_A_MODE = {"QwenFastLoader", "QwenSpeedMode"}
-ANY_TYPE = {"*", "COMFY_MATCHTYPE_V3"}
+SWITCH = "QwenFastSwitchModel"
 MODEL_FREE = {"BOOLEAN", "COMBO", "FLOAT", "IMAGE", "INT", "MASK", "STRING", "VAE"}  # types that bring no model along
 
-_runs: dict[tuple[str, int], str] = {}  # as JSON, the least recently used first
+
+class Origin(NamedTuple):
+    """The node that gave a MODEL its mode."""
+
+    signature: str
+    class_name: str
 
 
-class Unrecorded(Enum):
-    """A sampler in which Qwen Fast had no part."""
+class Record(NamedTuple):
+    origin: Origin | None
+    text: str  # the status, as JSON
 
-    STOCK = auto()
-    NOT_SAMPLED = auto()
+    @property
+    def status(self) -> Status:
+        return dict(json.loads(self.text), source="this run")
+
+    @property
+    def stopped(self) -> bool:
+        return self.status["verdict"] in ("cancelled", "failed")
+
+    @property
+    def by_switch(self) -> bool:
+        return self.origin is not None and self.origin.class_name == SWITCH
+
+
+class Unrecorded(NamedTuple):
+    """A sampler in which Qwen Fast had no part: stock ran, or there was no step to take."""
+
+    sampled: bool
+    mode: str
 
 
 class UntoldError(Exception):
     """Why it cannot be told which sampler made a latent."""
 
 
-def sign(model: Patcher) -> None:
+_finished = Recent[tuple[str, int], Record]()  # by signature and list item
+_by_prompt = Recent[str, dict[str, Record]]()  # and by node; also those that stopped
+_modes = Recent[str, str]()  # by the signature of the node that gave it
+
+
+def sign(model: Patcher, mode: str) -> None:
     """Marks the running node as the one that gave this MODEL its mode."""
-    here = caller()
-    model.set_attachments(ORIGIN, here and here.prompt.signature(here.node))
+    origin = _running_node()
+    model.set_attachments(ORIGIN, origin)
+    if origin:
+        _modes.put(origin.signature, mode)
 
 
 def record(model: Patcher, status: Status) -> None:
-    """Files a run under the running node. The editor is told too, as Speed Mode has long since returned."""
+    """Files a run under the running node. The client is told too, as Speed Mode has long since returned."""
     if (here := caller()) is None:
         return
-    prompt = here.prompt
-    for node in prompt.with_parents(here.node):
-        _keep((prompt.signature(node), here.item), json.dumps(status))
+    prompt, run = here.prompt, Record(model.get_attachment(ORIGIN), json.dumps(status))
+    nodes = list(prompt.with_parents(here.node))
+    _by_prompt.put(prompt.id, runs_in(prompt.id) | {nodes[-1]: run})
+    for node in () if run.stopped else nodes:
+        _finished.put((prompt.signature(node), here.item), run)
     for node in prompt.upstream(here.node):
-        if prompt.class_name(node) == "QwenSpeedMode" and prompt.signature(node) == model.get_attachment(ORIGIN):
-            tell_client(EVENT, {"prompt_id": prompt.id, "node": node, "status": status | {"source": "this run"}})
+        if prompt.class_name(node) in ("QwenSpeedMode", SWITCH) and gave_mode(prompt, node, run):
+            tell_client(EVENT, {"prompt_id": prompt.id, "node": node, "status": run.status})
+
+
+def record_refusal(status: Status) -> None:
+    """For a MODEL that the running node could give no mode. No wrapper will see its runs, so this stands for them."""
+    if here := caller():
+        _finished.put((here.prompt.signature(here.node), here.item), Record(_running_node(), json.dumps(status)))
+
+
+def runs_in(prompt_id: str) -> dict[str, Record]:
+    """Those that this prompt made itself, by node."""
+    return _by_prompt.get(prompt_id) or {}
+
+
+def finished_run(prompt: Prompt, node: str, item: int = 0) -> Record | None:
+    """The run that made this node's result, in this prompt or an earlier one."""
+    signature = prompt.signature(node)
+    return _finished.get((signature, item if _finished.get((signature, 1)) else 0))  # one latent serves a whole list
+
+
+def gave_mode(prompt: Prompt, node: str, run: Record) -> bool:
+    return run.origin is not None and run.origin.signature == prompt.signature(node)
+
+
+def mode_giver(prompt: Prompt, node: str) -> str | None:
+    """The nearest node that gave a mode to the model that this one takes."""
+    sources = prompt.used_sources(node).items()
+    models = [source for name, source in sources if prompt.input_type(node, name) in {"MODEL", "GUIDER", *ANY_TYPE}]
+    if len(models) != 1:
+        return None
+    return models[0] if mode_given_by(prompt, models[0]) else mode_giver(prompt, models[0])
+
+
+def mode_given_by(prompt: Prompt, node: str) -> str | None:
+    return _modes.get(prompt.signature(node))
 
 
 def run_behind(latent_input: str) -> Status | Unrecorded:
@@ -58,59 +121,53 @@ def run_behind(latent_input: str) -> Status | Unrecorded:
         raise UntoldError("this ComfyUI does not say which node is running")
     prompt, node = here.prompt, here.prompt.sources(here.node).get(latent_input)
     while node is not None:
-        if found := _recorded(prompt.signature(node), here.item):
-            return found
-        if _is_sampler(prompt, node):
+        if found := finished_run(prompt, node, here.item):
+            return found.status
+        if is_sampler(prompt, node):
             return _unrecorded(prompt, node)
         node = _latent_source(prompt, node)
     raise UntoldError("no sampler leads to the latent")
 
 
-def _keep(key: tuple[str, int], status: str) -> None:
-    _runs.pop(key, None)
-    _runs[key] = status
-    if len(_runs) > KEPT:
-        del _runs[next(iter(_runs))]
-
-
-def _recorded(signature: str, index: int) -> Status | None:
-    key = (signature, index if (signature, 1) in _runs else 0)  # a single latent serves each item of another list
-    if key not in _runs:
-        return None
-    _keep(key, _runs[key])
-    return dict(json.loads(_runs[key]))
-
-
-def _is_sampler(prompt: Prompt, node: str) -> bool:
+def is_sampler(prompt: Prompt, node: str) -> bool:
     required = set(prompt.declared_types(node, "required").values())
-    return "GUIDER" in required or required >= {"MODEL", "CONDITIONING"}
+    takes_a_model = "GUIDER" in required or required >= {"MODEL", "CONDITIONING"}
+    return takes_a_model and "GUIDER" not in prompt.output_types(node)
 
 
-def _unrecorded(prompt: Prompt, sampler: str) -> Unrecorded:
-    """With no step to take, ComfyUI returns before any wrapper of ours is called. Links can hide that from us."""
+def takes_no_step(prompt: Prompt, sampler: str) -> bool:
+    """ComfyUI then returns before any wrapper of ours is called. Links can hide that from us."""
     inputs = prompt.inputs(prompt.sources(sampler).get("sigmas", sampler))
     first, *ends = (inputs.get(name) for name in ("start_at_step", "steps", "end_at_step"))
     starts_late = isinstance(first, int) and any(isinstance(end, int) and first >= end for end in ends)
-    if starts_late or inputs.get("denoise") == 0:
-        return Unrecorded.NOT_SAMPLED
-    if _has_a_mode(prompt, sampler):
+    return starts_late or inputs.get("denoise") == 0
+
+
+def _running_node() -> Origin | None:
+    here = caller()
+    return None if here is None else Origin(here.prompt.signature(here.node), here.prompt.class_name(here.node))
+
+
+def _unrecorded(prompt: Prompt, sampler: str) -> Unrecorded:
+    giver = mode_giver(prompt, sampler)
+    mode = giver and mode_given_by(prompt, giver)
+    if takes_no_step(prompt, sampler):
+        return Unrecorded(sampled=False, mode=mode or "off")
+    if mode:
         raise UntoldError("its sampler left no record, and may have had no step to take")
-    return Unrecorded.STOCK
-
-
-def _has_a_mode(prompt: Prompt, node: str) -> bool:
-    types = prompt.declared_types(node, "required")
-    models = (source for name, source in prompt.sources(node).items() if types.get(name) in ("MODEL", "GUIDER"))
-    return prompt.class_name(node) in GIVE_A_MODE or any(_has_a_mode(prompt, source) for source in models)
+    return Unrecorded(sampled=True, mode="off")
 
 
 def _latent_source(prompt: Prompt, node: str) -> str | None:
-    """Where a node that cannot have sampled got its latent."""
-    types = prompt.declared_types(node, "required") | prompt.declared_types(node, "optional")
-    links = {name: types.get(name, "*") for name in prompt.sources(node)}
-    if set(links.values()) - MODEL_FREE - ANY_TYPE - {"LATENT"}:
+    """Where a node that cannot have sampled got its latent, or else its sampled picture."""
+    links = {(source, prompt.input_type(node, name)) for name, source in prompt.used_sources(node).items()}
+    if {kind for _, kind in links} - MODEL_FREE - ANY_TYPE - {"LATENT"}:
         raise UntoldError(f"the node {prompt.class_name(node)} may have sampled in a way of its own")
-    sources = {source for name, source in prompt.sources(node).items() if links[name] not in MODEL_FREE}
+    sources = {source for source, kind in links if kind not in MODEL_FREE} or {
+        source
+        for source, kind in links
+        if kind == "IMAGE" and any(is_sampler(prompt, each) for each in prompt.used_by([source]))
+    }
     if len(sources) > 1:
         raise UntoldError(f"the node {prompt.class_name(node)} takes several latents")
     return next(iter(sources), None)

@@ -14,14 +14,14 @@ from ...kernels.backend import Refusal
 from ..host.prompt import caller
 from . import features
 from .counters import Report, Tally
-from .records import KEPT
+from .recent import Recent
 
 LOG = logging.getLogger(__name__)
 DECODED, ENCODED, REMEMBERED = COUNTERS = "decoded", "encoded", "remembered"
 STOCK = "stock"  # a call on stock's network; without a refusal, precision exact asked for that
 NOTHING_TO_SAVE = "precision exact runs stock's layers, and no picture came a second time"
 
-_tallies: dict[str, tuple[str, Tally]] = {}  # by signature, with the prompt's id; the least recently used first
+_tallies = Recent[str, tuple[str, Tally]]()  # by signature, with the prompt's id
 _logged: set[Refusal] = set()
 
 
@@ -32,10 +32,9 @@ def counting() -> Iterator[Report]:
     yield report
     if here := caller():
         signature = here.prompt.signature(here.node)
-        prompt_id, earlier = _tallies.pop(signature, (None, Counter()))
-        _tallies[signature] = here.prompt.id, report.tally + (earlier if prompt_id == here.prompt.id else Counter())
-        if len(_tallies) > KEPT:
-            del _tallies[next(iter(_tallies))]
+        prompt_id, earlier = _tallies.get(signature) or (None, Counter())
+        total = report.tally + (earlier if prompt_id == here.prompt.id else Counter())
+        _tallies.put(signature, (here.prompt.id, total))
 
 
 def _log_once(_: str, refusal: Refusal) -> None:
@@ -47,10 +46,9 @@ def _log_once(_: str, refusal: Refusal) -> None:
 def upstream_row() -> dict[str, Any] | None:
     """For the running node. None if no Qwen Fast VAE had a part in its inputs."""
     here, total = caller(), Tally()
-    for signature in sorted({here.prompt.signature(node) for node in here.prompt.upstream(here.node)} if here else ()):
-        if signature in _tallies:
-            _tallies[signature] = _tallies.pop(signature)
-            total += _tallies[signature][1]
+    for signature in sorted(set(map(here.prompt.signature, here.prompt.used_by([here.node]))) if here else ()):
+        if found := _tallies.get(signature):
+            total += found[1]
     return row(total) if total else None
 
 

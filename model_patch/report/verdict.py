@@ -17,12 +17,26 @@ class Verdict(NamedTuple):
         return {key: value for key, value in self._asdict().items() if value}
 
 
+ON_STOCK = {"controlnet": "The ControlNet stays on stock."}
 NOT_SAMPLED = Verdict("not sampled", "Nothing was sampled: the sampler had no step to take.")
 STOCK = Verdict(
     "stock",
     "Not sped up: stock ComfyUI made this latent.",
     "Connect the output of Qwen Speed Mode to the sampler's model.",
 )
+OVERRIDDEN = Verdict("not used", "Not used: a later node sets the mode.")
+UNUSED = Verdict(
+    "not used",
+    "Not used: no sampler took its model.",
+    "Put it right before the sampler, behind any branch that can be switched off.",
+)
+UNKNOWN = Verdict("unknown", "No run to report on.")
+
+
+def with_parts_on_stock(status: Status) -> Status:
+    """Stock runs these by design, so they are no fallbacks. They do explain a smaller gain."""
+    parts = status.get("on_stock", ())
+    return status | {"summary": " ".join([status["summary"], *(ON_STOCK[part] for part in parts)])}
 
 
 def of_run(status: Status, speedup: Speedup | None = None) -> Verdict:

@@ -17,14 +17,14 @@ def with_settings(model: Any, settings: Settings, reason: str, fix: str) -> Any:
 def status(model: Any, reason: str, fix: str) -> dict[str, Any]:
     from ...model_patch.report import features, verdict
 
-    settings = model.model_options.get(KEY, Settings())
+    settings = model.model_options.get(KEY, Settings()) if model else Settings()
     off = features.left_out(settings)
     fallback = {"state": "fallback", "calls": 0, "reason": reason, "fix": fix}
     status = {
         "schema": 1,
         "mode": settings.mode,
-        "model": type(model.model).__name__,
-        "device": model.load_device.type,
+        "model": type(model.model).__name__ if model else "unknown",
+        "device": model.load_device.type if model else "unknown",
         "blocks": {"pack": 0, "stock": 0},
         "graphs": {"captures": 0, "replays": 0},
         "features": {

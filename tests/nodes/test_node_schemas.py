@@ -12,7 +12,7 @@ import qwen_fast
 def info():
     """What /object_info says of each node."""
     classes = asyncio.run(qwen_fast.comfy_entrypoint().get_node_list())
-    return {node.GET_SCHEMA().node_id: node.GET_NODE_INFO_V1() for node in classes}
+    return {node.GET_SCHEMA().node_id: node.GET_NODE_INFO_V1() for node in classes if not node.DEV_ONLY}
 
 
 def comparable(inputs):
@@ -80,8 +80,8 @@ def test_speed_mode_inputs(info):
 
 def test_kernel_status_inputs(info):
     inputs = info["QwenKernelStatus"]["input"]
-    assert comparable(inputs["required"]) == [("model", "MODEL", {})]
-    assert comparable(inputs["optional"]) == [("after", "LATENT,IMAGE", {})]
+    assert inputs["required"] == {}
+    assert comparable(inputs["optional"]) == [("model", "MODEL", {}), ("after", "LATENT,IMAGE", {})]
 
 
 def test_speed_compare_inputs(info):

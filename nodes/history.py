@@ -1,0 +1,75 @@
+"""All that the editor shows of a workflow, from its prompts in ComfyUI's history and the records of their runs."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ..model_patch.host.prompt import Nodes, Prompt
+from ..model_patch.report import records, speed_mode
+from ..model_patch.report.recent import Recent
+from . import compare, report
+
+Entry = dict[str, Any]  # of /history
+LOOK_BACK = 10  # prompts, for a node that has no report in the latest
+QWEN_IMAGE = re.compile(r"qwen[-_ ]?image", re.IGNORECASE)
+
+_prompts = Recent[str, Nodes]()
+
+
+def needs_keeping(nodes: Nodes) -> bool:
+    return any(node["class_type"] == "QwenSpeedMode" for node in nodes.values())
+
+
+def keep(prompt_id: str, nodes: Nodes) -> None:
+    """ComfyUI writes fingerprints, which signatures need, into this very object. Its history has an earlier copy."""
+    _prompts.put(prompt_id, nodes)
+
+
+def reports(entries: list[Entry]) -> dict[str, Any]:
+    """`entries` are one workflow's, with the latest last."""
+    nodes = {
+        node: {"type": entry["prompt"][2][node]["class_type"], "report": shown, "earlier": entry is not entries[-1]}
+        for entry in entries[-LOOK_BACK:]
+        for node, shown in _by_node(entry)
+    }
+    latest = entries[-1] if entries else None
+    return {
+        "nodes": nodes,
+        "switch": _of_switch(latest) if latest else [],
+        "ran_on_stock": latest is not None and _ran_on_stock(latest),
+    }
+
+
+def _by_node(entry: Entry) -> Iterator[tuple[str, dict[str, Any]]]:
+    _, prompt_id, nodes, *_ = entry["prompt"]
+    for node, output in entry["outputs"].items():
+        if node in nodes and (shown := output.get(report.UI_KEY) or output.get(compare.UI_KEY)):
+            yield node, shown[0]
+    for node, run in records.runs_in(prompt_id).items():  # one that stopped has no output
+        if run.stopped and node in nodes and nodes[node]["class_type"] == "QwenFastSampler":
+            yield node, run.status
+    if kept := _prompts.get(prompt_id):
+        cached = dict(entry["status"]["messages"]).get("execution_cached", {}).get("nodes", ())
+        reached = entry["prompt"][4] if entry["status"]["completed"] else cached
+        yield from speed_mode.lines(Prompt.of(kept, prompt_id), reached, entry["status"]["completed"]).items()
+
+
+def _of_switch(entry: Entry) -> list[dict[str, Any]]:
+    """By sampler. No report node follows one that stopped, or that is itself the prompt's output."""
+    _, prompt_id, nodes, *_ = entry["prompt"]
+    statuses = {node: run.status for node, run in records.runs_in(prompt_id).items() if run.by_switch}
+    for node, output in entry["outputs"].items():
+        if nodes.get(node, {}).get("class_type") == "QwenFastSwitchReport":
+            statuses |= {status["node"]: status for status in output[report.UI_KEY]}
+    return list(statuses.values())
+
+
+def _ran_on_stock(entry: Entry) -> bool:
+    """Stock leaves no record, so this goes by names. It only decides when the switch is offered."""
+    prompt = Prompt.of(entry["prompt"][2])
+    ran = prompt.used_by(entry["prompt"][4]) if entry["status"]["completed"] else set()
+    if any(prompt.class_name(node).startswith(("QwenFast", "QwenSpeed")) for node in ran):
+        return False
+    loaders = (node for node in ran if {"MODEL", "CLIP"} & set(prompt.output_types(node)))
+    names = (value for node in loaders for value in prompt.inputs(node).values() if isinstance(value, str))
+    return any(map(QWEN_IMAGE.search, names)) and any(records.is_sampler(prompt, node) for node in ran)

@@ -1,0 +1,100 @@
+"""Where the switch's nodes go in a prompt.
+
+Each sits right before a node that uses a MODEL, CLIP or VAE, and so behind all LoRAs, lazy switches and nodes of ours.
+A report sits before each output node.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from ...model_patch.host.prompt import ANY_TYPE, Link, Nodes, Prompt
+from ..registry import NODES
+from .vae_model import model_for_vae
+
+INSERTED = {"MODEL": "QwenFastSwitchModel", "CLIP": "QwenFastSwitchClip", "VAE": "QwenFastSwitchVae"}
+REPORT = "QwenFastSwitchReport"
+PASSED_ON = {class_name: kind.lower() for kind, class_name in INSERTED.items()} | {REPORT: "result"}
+OURS = {node.__name__ for node in NODES}
+RESULTS = {"CONDITIONING", "IMAGE", "LATENT", "VIDEO"}
+
+
+class Insertion(NamedTuple):
+    consumer: str
+    socket: str
+    class_name: str
+    links: dict[str, Link]
+
+
+def with_switch(nodes: Nodes, mode: str) -> Nodes:
+    """`nodes` is not changed. A prompt in which no node takes a MODEL comes back as it is."""
+    prompt = Prompt.of(nodes)
+    live = prompt.leading_to_outputs()
+    if not any(prompt.input_type(node, name) == "MODEL" for node in live for name in prompt.links(node)):
+        return nodes
+    switched = list(_switched(prompt, live))
+    consumers = {each.consumer for each in switched if each.class_name == INSERTED["MODEL"]}
+    changed = dict(nodes)
+    for each in (*switched, *_reports(prompt, consumers)):
+        node = _id_of(each)
+        settings = {} if each.class_name == REPORT else {"mode": mode}
+        inputs = {name: list(link) for name, link in each.links.items()}
+        changed[node] = {"class_type": each.class_name, "inputs": inputs | settings}
+        changed[each.consumer] = _with_inputs(changed[each.consumer], {each.socket: [node, 0]})
+    return changed
+
+
+def without_switch(nodes: Nodes) -> Nodes:
+    """A prompt that is sent again, from /history or a saved picture, has the nodes of the setting as it was."""
+    prompt = Prompt.of(nodes)
+    passed = {
+        node: link
+        for node in nodes
+        if (socket := PASSED_ON.get(prompt.class_name(node))) and (link := prompt.links(node).get(socket))
+    }
+    if not passed:
+        return nodes
+    changed = {}
+    for node in (node for node in nodes if node not in passed):
+        links = {name: list(passed[source]) for name, source in prompt.sources(node).items() if source in passed}
+        changed[node] = _with_inputs(nodes[node], links)
+    return changed
+
+
+def _switched(prompt: Prompt, live: set[str]) -> Iterator[Insertion]:
+    for node in sorted(live):
+        for socket, link in prompt.links(node).items():
+            kind = prompt.input_type(node, socket)
+            if kind not in INSERTED or not _uses(prompt, node, kind) or not prompt.may_carry(link, kind):
+                continue
+            if prompt.class_name(link.node) in OURS:
+                continue
+            if kind != "VAE":
+                yield Insertion(node, socket, INSERTED[kind], {kind.lower(): link})
+            elif model := model_for_vae(prompt, node, live):
+                yield Insertion(node, socket, INSERTED[kind], {"vae": link, "used_with": model})
+
+
+def _uses(prompt: Prompt, node: str, kind: str) -> bool:
+    """Not so a node that only patches it and passes it on. Some samplers pass it on too, beside their result."""
+    outputs = set(prompt.output_types(node))
+    return prompt.class_name(node) not in OURS and (kind not in outputs or bool(outputs & RESULTS))
+
+
+def _reports(prompt: Prompt, consumers: set[str]) -> Iterator[Insertion]:
+    for node in prompt.outputs():
+        for socket, link in prompt.links(node).items() if prompt.class_name(node) not in OURS else ():
+            kind = prompt.input_type(node, socket)
+            carries_result = any(prompt.may_carry(link, result) for result in RESULTS if kind in {result, *ANY_TYPE})
+            if carries_result and consumers & {link.node, *prompt.upstream(link.node)}:
+                yield Insertion(node, socket, REPORT, {"result": link})
+
+
+def _id_of(insertion: Insertion) -> str:
+    """It depends only on the links. It has no colon, which the editor would read as a path into a subgraph."""
+    links = (f"{quote(node, safe='')}/{slot}" for node, slot in insertion.links.values())
+    return "/".join([insertion.class_name, *links])
+
+
+def _with_inputs(node: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    return node | {"inputs": node.get("inputs", {}) | inputs}

@@ -1,0 +1,206 @@
+"""The setting QwenFast.Mode, in a real server."""
+
+import itertools
+
+import pytest
+
+from qwen_fast.tools.server.client import PromptError
+from qwen_fast.tools.server.workflow import Workflow
+
+SEEDS = itertools.count()
+
+
+class Flow(Workflow):
+    """Stock nodes from a picture and a text to a saved picture."""
+
+    def __init__(self, model="qwen_image", clip_type="qwen_image"):
+        self.model = self.load(model, "UNETLoader")
+        self.clip = self.add("clip", "CLIPLoader", clip_name="encoder", type=clip_type)
+        self.vae = self.add("vae", "VAELoader", vae_name="vae")
+        self.text = self.add("text", "CLIPTextEncode", clip=self.clip, text="A red fox")
+        self.start = self.add("encode", "VAEEncode", pixels=self.add("load", "LoadImage", image="fox"), vae=self.vae)
+
+    def sampled(self, model, node="sampler", **inputs):
+        defaults = {"positive": self.text, "negative": self.text, "latent_image": self.start, "steps": 2}
+        return self.sample(model, "KSampler", node, **defaults | {"seed": next(SEEDS), "denoise": 0.8} | inputs)
+
+    def saved(self, latent):
+        self.sink(latent)
+        picture = self.add("decode", "VAEDecode", samples=latent, vae=self.vae)
+        self.add("save", "SaveImage", images=picture, filename_prefix="switch")
+        return self
+
+    def inspected(self, **inputs):
+        self.add("inspect", "Inspect", **{"model": self.model, "clip": self.clip, "vae": self.vae} | inputs)
+        return self
+
+
+@pytest.fixture
+def client(narrow_server):
+    yield narrow_server.client
+    narrow_server.client.post("/settings/QwenFast.Mode", "off")
+
+
+@pytest.fixture
+def run(client):
+    def in_mode(mode, flow):
+        client.post("/settings/QwenFast.Mode", mode)
+        return client.run(flow)
+
+    return in_mode
+
+
+def statuses(result):
+    """By sampler."""
+    reports = (output for node, output in result.outputs.items() if node.startswith("QwenFastSwitch"))
+    return {status["node"]: status for output in reports for status in output["qwen_fast"]}
+
+
+def bits(result):
+    return result.outputs["sink"]["latent"][0]["sha256"]
+
+
+def prompt_of(result):
+    return result.history["prompt"][2]
+
+
+def assert_exact_on_our_block(run, flow, samplers=("sampler",)):
+    stock, ours = run("off", flow), run("exact", flow)
+    assert bits(ours) == bits(stock)
+    assert (statuses(stock), tuple(statuses(ours))) == ({}, samplers)
+    for status in statuses(ours).values():
+        assert (status["mode"], status["blocks"]) == ("exact", {"pack": 2, "stock": 0})
+    return ours
+
+
+@pytest.fixture(scope="module", autouse=True)
+def warm(narrow_server):
+    """On Hopper, PyTorch gives a process's first attention call to another back end."""
+    flow = Flow()
+    narrow_server.client.run(flow.saved(flow.sampled(flow.model)))
+
+
+def test_it_holds_from_the_next_prompt_on_and_reports_once_also_when_cached(run, narrow_server):
+    flow = Flow()
+    flow.saved(flow.sampled(flow.model))
+    logged = narrow_server.log_text().count("by the setting QwenFast.Mode")
+    first = assert_exact_on_our_block(run, flow)
+    assert narrow_server.log_text().count("by the setting QwenFast.Mode") == logged + 1
+    assert (
+        f"mode exact, by the setting QwenFast.Mode. {statuses(first)['sampler']['summary']}" in narrow_server.log_text()
+    )
+    assert {"text_encoder", "vae"} <= first.status("QwenFastSwitchReport/decode/0")["features"].keys()
+    again = run("exact", flow)
+    assert (set(again.cached), statuses(again)) == (set(prompt_of(again)), statuses(first))
+    off = run("off", flow)
+    assert (prompt_of(off), statuses(off)) == (flow, {})
+
+
+def test_a_prompt_from_the_history_follows_the_setting_as_it_is_now(run):
+    flow = Flow()
+    switched = prompt_of(run("fast", flow.saved(flow.sampled(flow.model))))
+    assert prompt_of(run("off", switched)) == flow != switched
+    assert prompt_of(run("fast", switched)) == switched
+
+
+@pytest.mark.parametrize(("mode", "precision"), [("exact", "exact"), ("fast", "fast"), ("8bit", "fast")])
+def test_the_encoder_and_the_vae_follow_the_mode(run, mode, precision):
+    assert run(mode, Flow().inspected()).outputs["inspect"]["modes"] == [mode, precision, precision]
+
+
+def test_our_own_nodes_win_also_through_others(run):
+    flow = Flow()
+    ours = {
+        "model": flow.speed_mode(flow.model, "off"),
+        "clip": flow.add("our clip", "QwenFastTextEncoder", clip=flow.clip, precision="exact"),
+        "vae": flow.add("our vae", "QwenFastVAE", vae=flow.vae, precision="exact"),
+    }
+    passed = {
+        name: flow.add(f"via {name}", "ComfySwitchNode", switch=True, on_true=link, on_false=link)
+        for name, link in ours.items()
+    }
+    assert run("fast", flow.inspected(**passed)).outputs["inspect"]["modes"] == ["off", "exact", "exact"]
+
+
+def test_another_model_keeps_its_encoder_its_vae_and_its_cache(run):
+    flow = Flow("another family", "hunyuan_image")
+    flow.inspected().saved(flow.sampled(flow.model))
+    stock, first = run("off", flow), run("fast", flow)
+    assert first.outputs["inspect"]["modes"] == [None, None, None]
+    assert (bits(first), first.outputs.keys()) == (bits(stock), stock.outputs.keys())
+    flow.saved(flow.sampled(flow.lora(flow.model, "style")))
+    assert {"text", "encode"} <= set(run("fast", flow).cached)
+
+
+def test_a_prompt_with_no_model_is_left_as_it_is(run):
+    flow = Flow()
+    flow.saved(flow.start)
+    assert prompt_of(run("fast", flow)) == flow
+
+
+def test_a_lazy_switch_still_runs_one_branch_and_speed_mode_in_the_other_is_no_obstacle(run):
+    flow = Flow()
+    unused = flow.speed_mode(flow.lora(flow.model, "unused"), "8bit")
+    flow.saved(flow.sampled(flow.add("if", "ComfySwitchNode", switch=False, on_true=unused, on_false=flow.model)))
+    result = assert_exact_on_our_block(run, flow)
+    ran = {event["data"]["node"] for event in result.events if event["type"] == "executing"} | set(result.cached)
+    assert "sampler" in ran
+    assert not {"lora", "mode"} & ran
+
+
+def test_of_two_samplers_behind_a_lazy_switch_only_the_one_that_ran_is_reported(run):
+    flow = Flow()
+    branches = {name: flow.sampled(flow.model, name) for name in ("on_true", "on_false")}
+    for on, sampler in ((True, "on_true"), (False, "on_false")):
+        flow.saved(flow.add("if", "ComfySwitchNode", switch=flow.add("on", "PrimitiveBoolean", value=on), **branches))
+        assert_exact_on_our_block(run, flow, (sampler,))
+
+
+@pytest.mark.parametrize(
+    ("second", "samplers"), [("qwen_image_2512", ("first", "second")), ("another family", ("first",))]
+)
+def test_two_models(run, second, samplers):
+    flow = Flow()
+    refiner = flow.add("refiner", "UNETLoader", unet_name=second, weight_dtype="default")
+    flow.saved(flow.sampled(refiner, "second", latent_image=flow.sampled(flow.model, "first")))
+    prompt = prompt_of(assert_exact_on_our_block(run, flow, samplers))
+    assert prompt[prompt["decode"]["inputs"]["vae"][0]]["inputs"]["used_with"] == refiner
+
+
+def test_a_model_that_is_made_inside_a_node(run):
+    flow = Flow()
+    assert_exact_on_our_block(run, flow.saved(flow.sampled(flow.add("maker", "ModelMadeInside"))))
+
+
+def test_a_model_that_cannot_be_copied_runs_on_stock_and_says_why(run):
+    flow = Flow()
+    flow.saved(flow.sampled(flow.add("swap", "BlockSwap", model=flow.model)))
+    stock, ours = run("off", flow), run("exact", flow)
+    (status,) = statuses(ours).values()
+    assert (bits(ours), status["verdict"]) == (bits(stock), "not sped up")
+    assert ("block swap" in status["summary"], status["advice"]) == (True, "Put Qwen Speed Mode before that node.")
+
+
+def test_an_invalid_prompt_is_refused_as_it_is_without_the_switch(run):
+    def refusal(mode, flow):
+        with pytest.raises(PromptError, match="answered 400") as error:
+            run(mode, flow)
+        return str(error.value)
+
+    for node, socket, value in (
+        ("sampler", "model", ["clip", 0]),
+        ("sampler", "model", ["gone", 0]),
+        ("save", "images", ["sampler", 0]),
+    ):
+        flow = Flow()
+        flow.saved(flow.sampled(flow.model))
+        del flow["sink"]
+        flow[node]["inputs"][socket] = value
+        assert refusal("fast", flow)[:150] == refusal("off", flow)[:150]
+    assert "no class_type" in refusal("fast", {"1": {}})
+
+
+def test_a_setting_that_is_no_mode_counts_as_off_and_is_named(run, narrow_server):
+    flow = Flow().inspected()
+    assert prompt_of(run("turbo", flow)) == flow
+    assert "the setting QwenFast.Mode is 'turbo', so it counts as off" in narrow_server.log_text()
