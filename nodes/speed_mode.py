@@ -34,9 +34,9 @@ class QwenSpeedMode(io.ComfyNode):  # type: ignore[misc]
                     "mode",
                     options=list(MODES),
                     default=defaults.mode,
-                    tooltip="off: stock ComfyUI. exact: bit-identical to stock. "
-                    "fast: stock's precision, though rounding may differ. "
-                    "8bit: large matrix products in 8 bits, with a little more error.",
+                    tooltip="Choose fast for everyday use: it has stock's precision, though details can move. "
+                    "exact gives stock's very picture, if Qwen Fast Text Encoder and Qwen Fast VAE are exact too. "
+                    "8bit is the fastest, with a little more error. off is stock ComfyUI.",
                 ),
                 *switches,
             ],

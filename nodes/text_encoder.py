@@ -25,8 +25,8 @@ class QwenFastTextEncoder(io.ComfyNode):  # type: ignore[misc]
                     options=list(PRECISIONS),
                     default="fast",
                     optional=True,
-                    tooltip="exact: bit-identical to stock, and remembers the last few pictures. "
-                    "fast: also computes in bf16, as the model's authors do, where stock uses fp32.",
+                    tooltip="Choose fast for everyday use: it computes in bf16, as the model's authors do, so details "
+                    "can move. For stock's very picture, choose exact here too. Both remember the last few pictures.",
                 ),
             ],
             outputs=[io.Clip.Output(tooltip="The text encoder in this precision. The input is unchanged.")],

@@ -25,8 +25,8 @@ class QwenFastVAE(io.ComfyNode):  # type: ignore[misc]
                     options=list(PRECISIONS),
                     default="fast",
                     optional=True,
-                    tooltip="exact: bit-identical to stock, and does not encode the same picture twice. "
-                    "fast: also encodes and decodes sooner, in less VRAM; rounding differs from stock's.",
+                    tooltip="Choose fast for everyday use: it is sooner done, in less VRAM, and rounds differently. "
+                    "For stock's very picture, choose exact here too. Neither encodes the same picture twice.",
                 ),
             ],
             outputs=[io.Vae.Output(tooltip="The VAE in this precision. The input is unchanged.")],

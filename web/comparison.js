@@ -4,6 +4,8 @@ import { element, line, note, state, why } from "./elements.js";
 import { groups } from "./status.js";
 import { t, translated } from "./translate.js";
 
+const modeName = (mode) => (mode === "stock" ? t("stock") : mode);
+
 export function comparisonTable(report) {
   const headings = [t("mode"), t("time"), t("spread"), t("speed-up"), t("peak VRAM"), "MAE", "PSNR"];
   const row = (tag, cells) => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
@@ -16,6 +18,7 @@ export function comparisonTable(report) {
       element("thead", "", row("th", headings)),
       element("tbody", "", ...measured.map((entry) => row("td", figures(entry)))),
     ),
+    note(ranking(report.fastest.map(modeName))),
     ...switchesOff(report.switches),
     ...fallbacks(measured),
     ...report.rows.flatMap(remarks),
@@ -23,15 +26,22 @@ export function comparisonTable(report) {
   ];
 }
 
+function ranking(fastest) {
+  const modes = fastest.join(", ");
+  if (!modes) return t("One run each cannot tell a difference from noise, so no mode is called the fastest.");
+  if (fastest.length > 1) return t("A tie: {modes}. Their times differ by no more than the noise.", { modes });
+  return t("The fastest is {modes}.", { modes });
+}
+
 function figures(row) {
   const same = row.identical ? t("identical") : t("same pixels");
   const error = [row.mae.toFixed(2), row.psnr === null ? same : `${row.psnr.toFixed(1)} dB`];
   const [fastest, slowest] = [Math.min(...row.seconds_each), Math.max(...row.seconds_each)];
   return [
-    row.mode,
+    modeName(row.mode),
     `${row.seconds.toFixed(2)} s`,
     row.seconds_each.length > 1 ? `${fastest.toFixed(2)}–${slowest.toFixed(2)}` : "–",
-    `${row.speedup.toFixed(2)}×`,
+    row.ties_with.includes("stock") ? t("tie") : `${row.speedup.toFixed(2)}×`,
     row.peak_vram_gib === null ? "–" : `${row.peak_vram_gib.toFixed(1)} GiB`,
     ...(row.mode === "stock" ? ["–", "–"] : error),
   ];
@@ -66,9 +76,9 @@ function fallbacks(rows) {
 }
 
 function remarks({ mode, error, status, attention_8bit }) {
-  if (error) return [note(state("fallback", t("{mode} failed", { mode })), " ", error)];
+  if (error) return [note(state("fallback", t("{mode} failed", { mode })), " ", translated(error))];
   const texts = [...(attention_8bit ? [t("attention ran in 8 bits.")] : []), ...status.notes.map(translated)];
-  return texts.map((text) => note(`${mode}: ${text}`));
+  return texts.map((text) => note(`${modeName(mode)}: ${text}`));
 }
 
 function legend({ runs, pictures }) {

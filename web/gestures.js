@@ -12,8 +12,8 @@ function passOn(event) {
 
 export function passGesturesToCanvas(panel) {
   panel.addEventListener("wheel", (event) => {
-    const scrollsPanel = panel.scrollHeight > panel.clientHeight + 1 && !event.ctrlKey && !event.metaKey;
-    if (!scrollsPanel) passOn(event);
+    const room = event.deltaY < 0 ? panel.scrollTop : panel.scrollHeight - panel.clientHeight - panel.scrollTop;
+    if (room <= 1 || event.ctrlKey || event.metaKey) passOn(event);
   });
   // The canvas captures the pointer, and so gets the rest of the drag.
   panel.addEventListener("pointerdown", (event) => {

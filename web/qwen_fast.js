@@ -12,8 +12,8 @@ import { offerOnce, SETTINGS, showVerdict } from "./switch.js";
 import { loadTranslations, t, translated } from "./translate.js";
 
 const VIEWS = {
-  QwenSpeedMode: { render: statusLine, width: 300, least: 62, height: 96 },
-  QwenFastSampler: { render: statusLine, width: 340, least: 62, height: 96 },
+  QwenSpeedMode: { render: statusLine, width: 300, least: 82, height: 96 },
+  QwenFastSampler: { render: statusLine, width: 340, least: 82, height: 96 },
   QwenKernelStatus: { render: statusTable, width: 400, least: 120, height: 380 },
   QwenSpeedCompare: { render: comparisonTable, width: 520, least: 120, height: 280 },
 };

@@ -12,7 +12,7 @@ const stateName = (name) => ({ active: t("active"), fallback: t("fallback"), off
 /** A Speed Mode that was not used has only a verdict. */
 export function statusLine(status) {
   if (!status.mode) return [summary(status), " ", translated(status.advice ?? "")];
-  return [`${[status.mode, ...speeds(status)].join(" · ")} · `, summary(status)];
+  return [`${[status.mode, stepTime(status)].filter(Boolean).join(" · ")} · `, summary(status)];
 }
 
 export function statusTable(status) {
@@ -21,7 +21,7 @@ export function statusTable(status) {
   return [
     element("div", "qf-title", isPrevious && element("span", "qf-tag", t("Previous run")), summary(status)),
     !adviceIsInTable && fix(status.advice),
-    status.mode !== "unknown" && line("qf-note", t("Mode {mode}", status), ...speeds(status)),
+    status.mode !== "unknown" && line("qf-note", t("Mode {mode}", status), stepTime(status), blockSpeed(status)),
     status.model !== "unknown" && line("qf-quiet", status.model, status.device),
     counters(status),
     ...status.notes.map((text) => note(translated(text))),
@@ -45,11 +45,12 @@ function summary({ verdict, summary }) {
   return state(colour, translated(summary));
 }
 
-function speeds({ steps, ms_per_step, block_speedup }) {
-  return [
-    steps > 0 && t("{ms} ms a step", { ms: count(Math.round(ms_per_step)) }),
-    block_speedup && t("a block at {ratio}× stock's speed", { ratio: block_speedup.toFixed(2) }),
-  ].filter(Boolean);
+function stepTime({ steps, ms_per_step }) {
+  return steps > 0 && t("{ms} ms a step", { ms: count(Math.round(ms_per_step)) });
+}
+
+function blockSpeed({ block_speedup }) {
+  return block_speedup && t("a block at {ratio}× stock's speed", { ratio: block_speedup.toFixed(2) });
 }
 
 function counters({ blocks: { pack, stock }, graphs: { replays } }) {

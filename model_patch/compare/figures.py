@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from .trials import STOCK, Trial
 Row = dict[str, Any]
 Report = dict[str, Any]
 SCHEMA = 1
+LEAST_NOISE = 0.02  # of the time, since a few runs can agree by chance
 
 
 def build(
@@ -22,14 +23,27 @@ def build(
 ) -> Report:
     stock = trials[STOCK]
     rows = [_row(mode, trial, stock, pictures[mode], pictures[STOCK]) for mode, trial in trials.items()]
+    for row in rows:
+        others = (mode for mode in trials if mode != row["mode"])
+        row["ties_with"] = [mode for mode in others if is_tie(trials[row["mode"]].seconds, trials[mode].seconds)]
+    quickest = min(rows, key=lambda row: row["seconds"])
+    fastest = [mode for mode in trials if mode in (quickest["mode"], *quickest["ties_with"])]
     return {
         "schema": SCHEMA,
         "device": stock.status["device"],
         "pictures": len(pictures[STOCK]),
         "runs": len(stock.seconds),
+        "fastest": fastest if len(stock.seconds) > 1 else [],
         "switches": {name: value for name, value in dataclasses.asdict(settings).items() if name != "mode"},
         "rows": rows + [{"mode": mode, "error": error} for mode, error in errors.items()],
     }
+
+
+def is_tie(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Whether two modes' times differ by no more than each mode's own runs do."""
+    first, second = statistics.median(one), statistics.median(other)
+    noise = max(one) - min(one) + max(other) - min(other)
+    return abs(first - second) <= max(noise, LEAST_NOISE * max(first, second))
 
 
 def pixel_error(pictures: Tensor, stock: Tensor) -> dict[str, float | None]:

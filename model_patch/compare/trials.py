@@ -1,4 +1,7 @@
-"""Warms up and times stock and each mode, under one progress bar."""
+"""Times stock and each mode, under one progress bar.
+
+They take turns, a run at a time and in a changing order, so that a card which heats up or gets busy slows them alike.
+"""
 
 import dataclasses
 import logging
@@ -40,37 +43,46 @@ class Trials:
         self._sampling = {"latent" if name == "latent_image" else name: value for name, value in sampling.items()}
         self._steps: int = sampling["steps"]
         self._warm_up = min(self._steps, WARM_UP_STEPS)
-        self._trial_steps = self._warm_up + runs * self._steps
-        self._bar = comfy.utils.ProgressBar(len(self._modes) * self._trial_steps)
+        self._turn_steps = self._warm_up + self._steps
+        self._bar = comfy.utils.ProgressBar(runs * len(self._modes) * self._turn_steps)
         self._span = (0, 0)  # where the current run starts on the bar, and its length
         self._used: list[int] = []
 
     def run(self) -> tuple[dict[str, Trial], dict[str, str]]:
         """The trials by mode, and the errors of modes that failed. Stock's failure, or a strict one, is raised."""
-        trials, errors = {}, {}
-        for index, mode in enumerate(self._modes):
+        models = {mode: self._in_mode(mode) for mode in self._modes}
+        trials: dict[str, Trial] = {}
+        errors: dict[str, str] = {}
+        for index, mode in enumerate(self._turns()):
+            if mode in errors:
+                continue
             try:
-                trials[mode] = self._trial(mode, index * self._trial_steps)
+                trials[mode] = self._turn(models[mode], trials.get(mode), index * self._turn_steps)
             except Exception as error:
                 if is_cancel(error) or mode == STOCK or self._settings.strict:
                     raise
                 errors[mode] = f"{type(error).__name__}: {error}"
                 LOG.warning("Qwen Speed Compare: mode %s failed: %s", mode, errors[mode])
         self._bar.update_absolute(self._bar.total)
-        return trials, errors
+        return {mode: trial for mode, trial in trials.items() if mode not in errors}, errors
 
-    def _trial(self, mode: str, position: int) -> Trial:
+    def _turns(self) -> list[str]:
+        return [mode for run in range(self._runs) for mode in (self._modes[::-1] if run % 2 else self._modes)]
+
+    def _in_mode(self, mode: str) -> Patcher:
         settings = dataclasses.replace(self._settings, mode="off" if mode == STOCK else mode)
         model = attach.with_settings(self._model, settings)
         model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, WATCHER, self._watch)
+        return model
+
+    def _turn(self, model: Patcher, earlier: Trial | None, position: int) -> Trial:
+        """The mode's trial, with one more run. Another mode has had the card since, so it warms up again."""
         _empty_card()
         self._sample(model, position, self._warm_up)
-        self._used.clear()
-        seconds = []
-        for run in range(self._runs):
-            start = time.perf_counter()
-            latent = self._sample(model, position + self._warm_up + run * self._steps, self._steps)
-            seconds.append(time.perf_counter() - start)
+        self._used = [earlier.peak_bytes] if earlier and earlier.peak_bytes else []
+        start = time.perf_counter()
+        latent = self._sample(model, position + self._warm_up, self._steps)
+        seconds = [*(earlier.seconds if earlier else ()), time.perf_counter() - start]
         last_run = status.last_status(model) or status.forecast(model)
         return Trial(_by_picture(latent), seconds, max(self._used, default=None), last_run)
 
@@ -100,7 +112,7 @@ def _by_picture(latent: Tensor) -> Tensor:
 
 
 def _empty_card() -> None:
-    """Each trial starts alike: no text encoder, and nothing that the last trial left."""
+    """Each turn starts alike: no text encoder, and nothing that the last one left."""
     management = comfy.model_management
     if hasattr(management, "reset_cast_buffers"):  # as ComfyUI does between nodes
         management.reset_cast_buffers()

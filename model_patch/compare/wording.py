@@ -41,9 +41,18 @@ def as_text(report: Report) -> str:
     table = [HEADINGS, *(_cells(row) for row in report["rows"] if "error" not in row)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-    remarks = [f"{name} is off, so {WITHOUT[name]}." for name in _switched_off(report)]
+    remarks = [_ranking(report["fastest"])]
+    remarks += [f"{name} is off, so {WITHOUT[name]}." for name in _switched_off(report)]
     remarks += [remark for row in report["rows"] for remark in _remarks(row)]
     return "\n".join([f"Qwen Speed Compare on {report['device']}", "", *lines, "", *remarks, *_legend(report)])
+
+
+def _ranking(fastest: list[str]) -> str:
+    if not fastest:
+        return "One run each cannot tell a difference from noise, so no mode is called the fastest."
+    if len(fastest) > 1:
+        return f"A tie: {', '.join(fastest)}. Their times differ by no more than the noise."
+    return f"The fastest is {fastest[0]}."
 
 
 def _cells(row: Row) -> tuple[str, ...]:
@@ -51,7 +60,8 @@ def _cells(row: Row) -> tuple[str, ...]:
     spread = f"{min(each):.2f} to {max(each):.2f} s" if len(each) > 1 else "-"
     vram = "-" if row["peak_vram_gib"] is None else f"{row['peak_vram_gib']:.1f} GiB"
     distance = ("-", "-") if row["mode"] == STOCK else _distance_cells(row)
-    return (row["mode"], f"{row['seconds']:.2f} s", spread, f"{row['speedup']:.2f}x", vram, *distance)
+    speedup = "tie" if STOCK in row["ties_with"] else f"{row['speedup']:.2f}x"
+    return (row["mode"], f"{row['seconds']:.2f} s", spread, speedup, vram, *distance)
 
 
 def _distance_cells(distance: Row) -> tuple[str, str]:

@@ -5,9 +5,11 @@ import hashlib
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 Nodes = dict[str, dict[str, Any]]  # a prompt in the API's format
+Item = TypeVar("Item")
 ANY_TYPE = {"*", "COMFY_MATCHTYPE_V3"}
 
 
@@ -21,6 +23,7 @@ class Prompt:
         """`graph` is ComfyUI's DynamicPrompt, which also has the nodes that others have expanded into."""
         self.id, self._graph = prompt_id, graph
         self._signatures: dict[str, str] = {}
+        self._links: dict[str, dict[str, Link]] = {}
         self._declared: dict[str, dict[str, Any]] = {}  # by class; some list a folder each time that they are asked
 
     @classmethod
@@ -43,11 +46,24 @@ class Prompt:
         return dict(self._graph.get_node(node)["inputs"])
 
     def links(self, node: str) -> dict[str, Link]:
-        return {name: Link(*value) for name, value in self.inputs(node).items() if self._is_link(value)}
+        if node not in self._links:
+            self._links[node] = {
+                name: Link(*value) for name, value in self.inputs(node).items() if self._is_link(value)
+            }
+        return self._links[node]
 
     def sources(self, node: str) -> dict[str, str]:
         """The node behind each linked input."""
         return {name: link.node for name, link in self.links(node).items()}
+
+    @cached_property
+    def consumers(self) -> dict[str, set[str]]:
+        """For each node that leads to an output, those that take from it on the way there."""
+        found: dict[str, set[str]] = {node: set() for node in reached(self.outputs(), self._all_before)}
+        for node in found:
+            for source in self._all_before(node):
+                found[source].add(node)
+        return found
 
     def used_sources(self, node: str) -> dict[str, str]:
         """Without the branch that ComfyUI's own lazy switch leaves out, where the prompt says which that is."""
@@ -73,22 +89,22 @@ class Prompt:
 
     def signature(self, node: str) -> str:
         """Equal wherever ComfyUI's cache would give one node another's result. So the nodes' ids are no part of it."""
+
+        def unsigned_before(later: str) -> set[str]:
+            return self._all_before(later) - self._signatures.keys()
+
         if node not in self._signatures:
-            graph = {each: self.sources(each).values() for each in {node, *self.upstream(node)}}
+            graph = {each: unsigned_before(each) for each in reached([node], unsigned_before)}
             for each in graphlib.TopologicalSorter(graph).static_order():
                 self._signatures[each] = self._digest(each)
         return self._signatures[node]
 
     def upstream(self, node: str) -> set[str]:
-        return _reached(self.sources(node).values(), self.sources)
-
-    def leading_to_outputs(self) -> set[str]:
-        """All that ComfyUI may run."""
-        return _reached(self.outputs(), self.sources)
+        return reached(self._all_before(node), self._all_before)
 
     def used_by(self, nodes: Iterable[str]) -> set[str]:
         """The nodes, and those that had a part in their results."""
-        return _reached(nodes, self.used_sources)
+        return reached(nodes, lambda node: self.used_sources(node).values())
 
     def with_parents(self, node: str | None) -> Iterator[str]:
         """The node, and those that expanded into it."""
@@ -102,6 +118,9 @@ class Prompt:
         facts = [self.class_name(node), self._graph.get_node(node).get("is_changed"), sorted(inputs.items())]
         text = json.dumps(facts, default=lambda value: type(value).__name__, skipkeys=True, sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
+
+    def _all_before(self, node: str) -> set[str]:
+        return set(self.sources(node).values())
 
     def _class(self, node: str) -> Any:
         return sys.modules["nodes"].NODE_CLASS_MAPPINGS.get(self.class_name(node))
@@ -121,11 +140,12 @@ def _type_name(declared: object) -> str:
     return str(declared) if isinstance(declared, str) else "COMBO"
 
 
-def _reached(starts: Iterable[str], sources: Callable[[str], dict[str, str]]) -> set[str]:
+def reached(starts: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]) -> set[Item]:
+    """With the starts."""
     found = set(starts)
     waiting = list(found)
     while waiting:
-        new = set(sources(waiting.pop()).values()) - found
+        new = set(neighbours(waiting.pop())) - found
         found |= new
         waiting += new
     return found

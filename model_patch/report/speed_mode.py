@@ -5,7 +5,6 @@ from typing import Any
 
 from ..host.prompt import Prompt
 from . import records, verdict
-from .records import Record
 
 Status = dict[str, Any]
 
@@ -17,19 +16,14 @@ def lines(prompt: Prompt, reached: Iterable[str], completed: bool) -> dict[str, 
     runs = {node: run for node in sorted(used - made.keys()) if (run := records.finished_run(prompt, node))} | made
     found = {}
     for node in (node for node in prompt.nodes() if prompt.class_name(node) == "QwenSpeedMode"):
-        behind = [run for sampler, run in runs.items() if node in prompt.used_by([sampler])]
-        if own := [run for run in behind if records.gave_mode(prompt, node, run)]:
+        behind = {sampler: run for sampler, run in runs.items() if node in prompt.used_by([sampler])}
+        if own := [run for run in behind.values() if records.gave_mode(prompt, node, run)]:
             found[node] = own[-1].status
-        elif any(_overrides(prompt, run, node) for run in behind):
+        elif any(node in _givers_before(prompt, sampler) for sampler in behind):
             found[node] = verdict.OVERRIDDEN.as_status()
         elif completed:
             found[node] = _without_a_run(prompt, node, used)
     return found
-
-
-def _overrides(prompt: Prompt, run: Record, node: str) -> bool:
-    givers = (each for each in prompt.nodes() if records.gave_mode(prompt, each, run))
-    return any(node in _givers_before(prompt, giver) for giver in givers)
 
 
 def _givers_before(prompt: Prompt, node: str) -> Iterator[str]:

@@ -29,13 +29,12 @@ class Insertion(NamedTuple):
 def with_switch(nodes: Nodes, mode: str) -> Nodes:
     """`nodes` is not changed. A prompt in which no node takes a MODEL comes back as it is."""
     prompt = Prompt.of(nodes)
-    live = prompt.leading_to_outputs()
-    if not any(prompt.input_type(node, name) == "MODEL" for node in live for name in prompt.links(node)):
+    if not any(prompt.input_type(node, name) == "MODEL" for node in prompt.consumers for name in prompt.links(node)):
         return nodes
-    switched = list(_switched(prompt, live))
-    consumers = {each.consumer for each in switched if each.class_name == INSERTED["MODEL"]}
+    switched = list(_switched(prompt))
+    samplers = {each.consumer for each in switched if each.class_name == INSERTED["MODEL"]}
     changed = dict(nodes)
-    for each in (*switched, *_reports(prompt, consumers)):
+    for each in (*switched, *_reports(prompt, samplers)):
         node = _id_of(each)
         settings = {} if each.class_name == REPORT else {"mode": mode}
         inputs = {name: list(link) for name, link in each.links.items()}
@@ -61,8 +60,8 @@ def without_switch(nodes: Nodes) -> Nodes:
     return changed
 
 
-def _switched(prompt: Prompt, live: set[str]) -> Iterator[Insertion]:
-    for node in sorted(live):
+def _switched(prompt: Prompt) -> Iterator[Insertion]:
+    for node in sorted(prompt.consumers):
         for socket, link in prompt.links(node).items():
             kind = prompt.input_type(node, socket)
             if kind not in INSERTED or not _uses(prompt, node, kind) or not prompt.may_carry(link, kind):
@@ -71,7 +70,7 @@ def _switched(prompt: Prompt, live: set[str]) -> Iterator[Insertion]:
                 continue
             if kind != "VAE":
                 yield Insertion(node, socket, INSERTED[kind], {kind.lower(): link})
-            elif model := model_for_vae(prompt, node, live):
+            elif model := model_for_vae(prompt, node):
                 yield Insertion(node, socket, INSERTED[kind], {"vae": link, "used_with": model})
 
 
@@ -81,12 +80,12 @@ def _uses(prompt: Prompt, node: str, kind: str) -> bool:
     return prompt.class_name(node) not in OURS and (kind not in outputs or bool(outputs & RESULTS))
 
 
-def _reports(prompt: Prompt, consumers: set[str]) -> Iterator[Insertion]:
+def _reports(prompt: Prompt, samplers: set[str]) -> Iterator[Insertion]:
     for node in prompt.outputs():
         for socket, link in prompt.links(node).items() if prompt.class_name(node) not in OURS else ():
             kind = prompt.input_type(node, socket)
             carries_result = any(prompt.may_carry(link, result) for result in RESULTS if kind in {result, *ANY_TYPE})
-            if carries_result and consumers & {link.node, *prompt.upstream(link.node)}:
+            if carries_result and samplers & {link.node, *prompt.upstream(link.node)}:
                 yield Insertion(node, socket, REPORT, {"result": link})
 
 

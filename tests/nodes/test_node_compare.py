@@ -5,6 +5,7 @@ import json
 import math
 import statistics
 from functools import partial
+from types import SimpleNamespace
 
 import comfy.model_management
 import comfy.sd
@@ -20,7 +21,8 @@ from sampling import CONTEXT
 
 from qwen_fast.model_patch import attach, status
 from qwen_fast.model_patch.compare import sheet as compare_sheet
-from qwen_fast.model_patch.compare.figures import pixel_error
+from qwen_fast.model_patch.compare import trials
+from qwen_fast.model_patch.compare.figures import is_tie, pixel_error
 from qwen_fast.model_patch.settings import KEY, Settings
 from qwen_fast.nodes.compare import QwenSpeedCompare
 from qwen_fast.nodes.speed_mode import QwenSpeedMode
@@ -143,6 +145,46 @@ def test_the_time_is_the_median_of_several_runs_and_their_spread_is_shown(model,
         assert f"{spread} in 3 runs" in written
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    """Gives a model whose runs take as long as `seconds(mode, how many runs came before)` says, and their modes."""
+
+    def timed(model, seconds):
+        now, modes = [0.0], []
+
+        def spend(executor, *args, **kwargs):
+            modes.append(executor.class_obj.model_patcher.get_attachment(KEY).mode)
+            now[0] += seconds(modes[-1], len(modes))
+            return executor(*args, **kwargs)
+
+        monkeypatch.setattr(trials, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+        model.add_wrapper(WrappersMP.OUTER_SAMPLE, spend)
+        return modes
+
+    return timed
+
+
+def test_the_modes_take_turns_so_a_card_that_speeds_up_names_no_winner(model, vae, clock, written):
+    order = clock(model, lambda _, before: 100 - 3 * before)
+    _, text, rows = compare(model, vae, ("exact", "fast"), runs=3, steps=1)
+    assert order[::2] == order[1::2] == ["off", "exact", "fast", "fast", "exact", "off", "off", "exact", "fast"]
+    assert rows["fast"]["ties_with"] == ["stock", "exact"]
+    assert "A tie: stock, exact, fast." in text
+    assert sum(line.endswith("   tie") for line in written) == 2
+
+
+@pytest.mark.parametrize(("runs", "ranking"), [(2, "The fastest is exact."), (1, "no mode is called the fastest")])
+def test_a_difference_beyond_the_noise_has_a_winner_if_the_noise_is_known(model, vae, clock, runs, ranking):
+    clock(model, lambda mode, before: before + (50 if mode == "exact" else 100))
+    _, text, rows = compare(model, vae, runs=runs, steps=1)
+    assert (rows["exact"]["ties_with"], ranking in text) == ([], True)
+
+
+def test_runs_that_agree_by_chance_do_not_make_a_small_difference_count():
+    assert is_tie([1.0, 1.0], [1.01, 1.01])
+    assert not is_tie([1.0, 1.0], [1.03, 1.03])
+
+
 def test_each_sheet_of_a_batch_has_its_own_figures(model, vae, written):
     shifted = in_mode("exact", lambda output: output + output.new_tensor([0, 0.1, 0.6]).view(3, 1, 1, 1, 1), model)
     _, text, rows = compare(shifted, vae, latent_image={"samples": random(4, 3, 16, 1, 4, 4)})
@@ -162,7 +204,7 @@ def test_one_bar_covers_the_warm_ups_and_the_timed_runs(model, vae, monkeypatch)
     monkeypatch.setattr(comfy.utils, "PROGRESS_THROTTLE_MIN_INTERVAL", 0)
     monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda done, total, *_, **__: progress.append((done, total)))
     _, _, rows = compare(model, vae, runs=2, steps=5)
-    assert list(dict.fromkeys(progress)) == [(done, 28) for done in range(1, 29)]
+    assert list(dict.fromkeys(progress)) == [(done, 36) for done in range(1, 37)]
     assert [row["status"]["steps"] for row in rows.values()] == [5, 5]
 
 

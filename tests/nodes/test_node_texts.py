@@ -6,12 +6,21 @@ import subprocess
 import sys
 
 import pytest
+from messages import PLACEHOLDER, messages
 
 from qwen_fast.model_patch.report import features
 from qwen_fast.model_patch.settings import MODES, Settings
 from qwen_fast.nodes.registry import NODES
 from qwen_fast.nodes.sampler import QwenFastSampler
 from qwen_fast.tools.checkout import ROOT
+
+# The source puts these together from pieces, or they are too short to be told from a key.
+JOINED = {
+    *("{}.", "{}Error: {}", "{}\nFile: {}\nFolder: {}", "{} and no {}", ", in PowerShell", "attention"),
+    "the 20B Qwen-Image",
+    "it sets {} to {}, but the weights have {}.",
+    "it sets {} to {}, but ComfyUI runs Qwen-Image only with {}.",
+}
 
 
 def read(name):
@@ -51,6 +60,29 @@ def test_the_chinese_locale_is_complete():
     assert chinese["qwenFast"].keys() == used
     for english, translation in (chinese["qwenFast"] | chinese["qwenFastServer"]).items():
         assert set(re.findall(r"\{\w+\}", english)) == set(re.findall(r"\{\w+\}", translation))
+
+
+def test_every_message_of_the_server_has_a_translation_and_none_is_left_over():
+    """To add one, put its English text under qwenFastServer in locales/zh/main.json, and name each placeholder."""
+    found = messages()
+    assert {"the file is empty. {}", "Triton is not installed", "Cancelled after {} of {} steps."} <= found.keys()
+    known = {PLACEHOLDER.sub("{}", text) for text in json.loads(read("locales/zh/main.json"))["qwenFastServer"]}
+    assert [f"{place}: {text}" for text, place in found.items() if text not in known] == []
+    assert known - found.keys() - set(features.LABELS.values()) == JOINED
+
+
+def test_the_switch_is_translated():
+    entry = json.loads(read("locales/zh/settings.json"))["QwenFast_Mode"]
+    assert all(mode in entry["tooltip"] for mode in MODES[1:])
+    assert entry["name"]
+
+
+@pytest.mark.parametrize("language", ["en", "zh"])
+def test_the_help_says_which_mode_to_choose_and_what_stock_s_picture_needs(language):
+    everyday, encoder = {"en": ("for everyday use", "Text Encoder"), "zh": ("日常使用", "文本编码器")}[language]
+    tooltip = json.loads(read(f"locales/{language}/nodeDefs.json"))["QwenSpeedMode"]["inputs"]["mode"]["tooltip"]
+    page = read("web/docs/QwenSpeedMode.md" if language == "en" else "web/docs/QwenSpeedMode/zh.md")
+    assert all(words in text for words in (everyday, encoder) for text in (tooltip, page))
 
 
 def test_every_feature_has_a_label_and_the_switches_reasons_are_translated():

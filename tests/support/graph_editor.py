@@ -24,6 +24,24 @@ LOOK_AT = """type => {
     app.canvas.setDirty(true, true);
 }"""
 
+WATCH = """() => {
+    Object.assign(window, { ending: null, sampling: false, done: false });
+    if ("fetching" in window) return;
+    window.fetching = 0;
+    const on = (type, listener) => app.api.addEventListener(type, listener);
+    for (const name of ["success", "error", "interrupted"]) on(`execution_${name}`, () => { window.ending = name });
+    on("progress", () => { window.sampling = true });
+    on("executing", ({ detail }) => { window.done ||= detail === null });
+    const fetchApi = app.api.fetchApi;
+    app.api.fetchApi = async function (route, ...rest) {
+        if (!route.startsWith("/qwen_fast/")) return fetchApi.call(this, route, ...rest);
+        window.fetching++;
+        const answer = await (await fetchApi.call(this, route, ...rest)).json();
+        setTimeout(() => window.fetching--);
+        return { json: async () => answer };
+    };
+}"""
+
 SIDE_PANEL = "document.querySelector('#vue-app').__vue_app__.config.globalProperties.$pinia._s.get('rightSidePanel')"
 
 
@@ -31,11 +49,11 @@ class Editor:
     def __init__(self, page, url):
         self.page = page
         self._errors = []
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(15_000)
         page.on("console", self._on_console)
         page.on("pageerror", lambda error: self._errors.append(f"{error.message} {error.stack}"))
         page.route(lambda address: not address.startswith(url), lambda route: route.abort())
-        page.goto(url)
+        page.goto(url, timeout=90001)
         page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
 
     @property
@@ -73,15 +91,36 @@ class Editor:
 
     def run(self):
         """Clicks Run, and returns how the prompt ended."""
-        self.page.evaluate(
-            """() => {
-                window.ending = null;
-                for (const name of ["success", "error"])
-                    app.api.addEventListener(`execution_${name}`, () => { window.ending = name }, { once: true });
-            }"""
-        )
-        self.page.get_by_test_id("queue-button").click()
-        return self.page.wait_for_function("window.ending").json_value()
+        self._queue()
+        return self.wait()
+
+    def start(self):
+        """Clicks Run, and returns once a sampler has taken a step."""
+        self._queue()
+        self.page.wait_for_function("window.sampling")
+
+    def wait(self):
+        """Until the prompt has ended, and the editor has drawn its reports."""
+        self.page.wait_for_function("window.done && window.fetching == 0")
+        return self.page.evaluate("window.ending")
+
+    def report(self, node_type, report):
+        """Has the server answer with this report, for a case that a test cannot bring about."""
+        node = self.page.evaluate("type => String(app.graph.findNodesByType(type)[0].id)", node_type)
+        answer = {"nodes": {node: {"type": node_type, "report": report}}, "switch": []}
+        self.page.route("**/qwen_fast/reports*", lambda route: route.fulfill(json=answer), times=1)
+        self.page.evaluate("app.api.dispatchCustomEvent('executing', null)")
+        self.wait()
+
+    def reload(self):
+        """The frontend saves a draft of the workflow a while after a change."""
+        self.page.evaluate("app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
+        self.page.wait_for_function("Object.values(localStorage).some(draft => draft.includes(app.rootGraph.id))")
+        self.page.reload()
+        self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow && app.graph.nodes.length")
+
+    def notice(self, name):
+        return self.page.locator(f".qwen-fast[data-notice={name}]")
 
     def panel(self, node_type="QwenKernelStatus"):
         return self.page.locator(f".qwen-fast[data-node={node_type}]")
@@ -108,6 +147,10 @@ class Editor:
     def use_renderer(self, vue):
         self.set_setting("Comfy.VueNodes.Enabled", vue)
         self.page.locator(".lg-node .qwen-fast" if vue else ".dom-widget .qwen-fast").first.wait_for(state="attached")
+
+    def _queue(self):
+        self.page.evaluate(WATCH)
+        self.page.get_by_test_id("queue-button").click()
 
     def _on_console(self, message):
         if message.type == "error":

@@ -23,10 +23,11 @@ import encoders  # noqa: E402
 import sampling  # noqa: E402
 import stock_nodes  # noqa: E402
 
-from qwen_fast.tools.seeded import seeded_model  # noqa: E402
+from qwen_fast.tools.seeded import seeded_conditioning, seeded_model  # noqa: E402
 from qwen_fast.tools.seeded.vae import vae_weights, vae_weights21  # noqa: E402
 
 CONTEXT = encoders.NARROW.config["hidden_size"]
+MAPS = ["albedo", "depth", "normals"]
 DTYPE = None if sampling.NATIVE else torch.float32
 stock_nodes.CONTEXT = CONTEXT
 
@@ -149,4 +150,26 @@ class Inspect:
         return {"ui": {"modes": [settings and settings.mode, encoder, getattr(vae, "precision", None)]}}
 
 
+def stand_in(inputs, outputs, work):
+    members = {"INPUT_TYPES": classmethod(lambda _: {"required": inputs}), "RETURN_TYPES": outputs}
+    return type("StandIn", (), members | {"FUNCTION": "work", "work": staticmethod(work)})
+
+
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (ModelMadeInside, BlockSwap, Inspect)}
+# Four templates have these, and the tested ComfyUI does not. None of them touches a model.
+nodes.NODE_CLASS_MAPPINGS |= {
+    "ConditioningLoader": stand_in(
+        {
+            "conditioning_name": (
+                "COMBO",
+                {"options": [f"marigold_v2_{kind}_conditioning.safetensors" for kind in MAPS]},
+            )
+        },
+        ("CONDITIONING",),
+        lambda **_: (seeded_conditioning(9, 0, context_dim=CONTEXT),),
+    ),
+    "MarigoldV2PostProcess": stand_in(
+        {"image": ("IMAGE",), "prediction": ("COMBO", {"options": MAPS})}, ("IMAGE",), lambda image, **_: (image,)
+    ),
+    "CameraAngle": stand_in({"image": ("IMAGE",)}, ("LOAD3D_CAMERA", "STRING"), lambda **_: (None, "from the left")),
+}

@@ -21,6 +21,11 @@ LOADER_ALONE = """() => {
     const [loader, output] = ["QwenFastLoader", "PreviewAny"].map(type => app.graph.add(LiteGraph.createNode(type)));
     loader.connect(0, output, 0);
 }"""
+IN_SIGHT = """card => {
+    const { left, top, right, bottom } = card.getBoundingClientRect();
+    const corners = [[left + 8, top + 8], [right - 8, bottom - 8]].map(at => document.elementFromPoint(...at));
+    return corners.every(found => card.contains(found)) && card.scrollHeight <= card.clientHeight;
+}"""
 VUE_BOXES = """() => [...document.querySelectorAll(".lg-node")].map(element => {
     const { title, pos: [x, y] } = app.graph.getNodeById(element.dataset.nodeId);
     return { title, spans: [[x, x + element.offsetWidth], [y, y + element.offsetHeight]] };
@@ -77,12 +82,21 @@ def test_a_comfyui_without_2_1_says_that_it_is_too_old(editor):
     assert re.search(r"version 0\.37\.0:\s*QwenImage21Cache, TextEncodeQwenImage21", panel.inner_text())
 
 
-def test_a_loader_error_starts_with_its_cause(editor, server, tmp_path):
+@pytest.mark.parametrize(
+    ("language", "cause"),
+    [("zh", "文件为空。请重新下载。\n文件："), ("en", "the file is empty. Download it again.\nFile: ")],  # noqa: RUF001
+)
+def test_the_cause_of_a_loader_s_refusal_is_in_sight(editor, server, tmp_path, language, cause):
     (tmp_path / "empty.safetensors").touch()
     name = server.add_model("diffusion_models", tmp_path / "empty.safetensors")
     editor.page.evaluate(LOADER_ALONE)
+    speak(editor, language)
+    editor.page.evaluate(LOADER_ALONE)
     editor.set_widget("QwenFastLoader", "unet_name", name)
     assert editor.run() == "error"
+    notice = editor.notice("error")
+    assert f"{cause}{name}\n" in notice.inner_text()
+    assert notice.evaluate(IN_SIGHT)
     editor.page.get_by_test_id("error-overlay-see-errors").click()
     log = editor.page.get_by_test_id("runtime-error-panel").get_by_text("Exception Message").inner_text()
     assert f"Message:** ValueError: the file is empty. Download it again.\nFile: {name}\n" in log

@@ -88,8 +88,8 @@ class TestAnExampleFromTheTemplateBrowser:
         page.mouse.up(button="middle")
         assert page.evaluate(view) == pytest.approx([scale, x + 40, y + 30], abs=1)
         editor.panel().click(button="middle")
-        page.mouse.wheel(0, 120)
-        page.wait_for_function("scale => app.canvas.ds.scale < scale", arg=scale)
+        page.mouse.wheel(0, -120)  # up, where a table that scrolls is at its end
+        page.wait_for_function("scale => app.canvas.ds.scale > scale", arg=scale)
         assert not page.evaluate("window.pasted")
         editor.look_at("QwenKernelStatus")
 
@@ -132,29 +132,47 @@ class TestAnExampleFromTheTemplateBrowser:
             page.get_by_role("heading", name=CHINESE[node]["display_name"]).wait_for()
             assert page.evaluate(NARROWEST) > 100
 
+    def test_messages_in_a_row_and_within_others_are_translated(self, editor, status, in_chinese):
+        reason = "the first-use check found a difference of 4.0% from stock in a layer's input"
+        strict = f"{reason}. Free some VRAM. Qwen Fast is strict, so it stopped. With strict off, it would run stock's block."
+        summary = f"Partly sped up: {reason}. The ControlNet stays on stock."
+        notes = [f"The run stopped early: {strict}", "Another pack's words. Free some VRAM."]
+        editor.report("QwenKernelStatus", status | {"summary": summary, "notes": notes})
+        text = editor.panel().inner_text()
+        assert text.startswith("部分加速：首次使用检查发现某一层的输入与原生相差 4.0%。ControlNet 仍以原生方式运行。")  # noqa: RUF001
+        assert "4.0%。请释放一些显存。Qwen Fast 处于严格模式" in text
+        assert "Another pack's words。请释放一些显存。" in text
+
+    def test_compare_s_inputs_and_stock_are_translated(self, editor, in_chinese):
+        script = "() => LiteGraph.createNode('QwenSpeedCompare').widgets.map(widget => widget.label)"
+        assert {"尝试 exact", "尝试 fast", "尝试 8bit"} <= set(editor.page.evaluate(script))
+
     def test_a_slow_block_leads_the_table_with_its_advice(self, editor, status):
         slower = verdict.of_run(status | {"block_speedup": 0.8}, Speedup(0.8, "Turn native_kernels off."))
-        self.report(editor, status | {"block_speedup": 0.8} | slower.as_status())
+        editor.report("QwenKernelStatus", status | {"block_speedup": 0.8} | slower.as_status())
         summary, advice, facts = editor.panel().inner_text().splitlines()[:3]
         assert (summary[:17], advice) == ("Slower than stock", "Fix: Turn native_kernels off.")
         assert "a block at 0.80" in facts
 
-    def test_markup_is_shown_as_text_and_a_long_report_fits(self, editor, status):
+    def test_markup_is_shown_as_text_and_a_long_report_scrolls(self, editor, status):
         markup = "<img src=x.png><b>bold</b>.safetensors"
         feature = {"state": "fallback", "calls": 0, "reason": markup, "fix": markup}
         texts = {"summary": markup, "advice": markup, "labels": {markup: markup}}
-        self.report(editor, status | {"device": markup, "features": {markup: feature}, "notes": [markup] * 20} | texts)
+        editor.report(
+            "QwenKernelStatus",
+            status | {"device": markup, "features": {markup: feature}, "notes": [markup] * 20} | texts,
+        )
         assert editor.panel().inner_text().count(markup) == 25
         assert editor.panel().locator("img").count() == 0
-        editor.page.wait_for_function("e => e.scrollHeight <= e.clientHeight + 1", arg=editor.panel().element_handle())
+        assert editor.panel().evaluate("e => (e.scrollTop = 50, e.scrollTop)") == 50
 
     def test_a_failed_prompt_marks_the_status_as_old_until_the_next_run(self, editor, status, on_gpu):
         if on_gpu:
             pytest.skip("strict fails only where something falls back")
         editor.set_widget("QwenSpeedMode", "strict", True)
         assert editor.run() == "error"
-        assert "Stopped by an error" in editor.read("QwenSpeedMode")
-        assert all("Earlier prompt" in editor.read(node) for node in (LINES[1], "QwenKernelStatus"))
+        assert all("Stopped by an error" in editor.read(node) for node in LINES)
+        assert editor.read("QwenKernelStatus").startswith("Earlier prompt")
         editor.page.keyboard.press("Escape")
         editor.set_widget("QwenSpeedMode", "mode", "off")
         editor.set_widget("QwenFastSampler", "steps", 1)
@@ -162,11 +180,6 @@ class TestAnExampleFromTheTemplateBrowser:
         assert editor.panel().inner_text().startswith("Not sped up: the mode is off.")
         assert all(editor.read(node).startswith("off · ") for node in LINES)
         editor.look_at("QwenKernelStatus")
-
-    def test_a_report_of_an_earlier_prompt_comes_back_as_one(self, editor, status):
-        outputs = "{[app.graph.findNodesByType('QwenKernelStatus')[0].id]: {qwen_fast: [status]}}"
-        editor.page.evaluate(f"status => {{ app.nodeOutputs = {outputs} }}", status | {"seconds": 1234})
-        assert editor.panel().inner_text().startswith("Earlier prompt")
 
     def test_in_a_subgraph_the_table_shows_and_is_not_offered_for_promotion(self, editor, status):
         page = editor.page
@@ -186,13 +199,8 @@ class TestAnExampleFromTheTemplateBrowser:
     def assert_all(editor, state):
         for node in ("QwenKernelStatus", *LINES):
             editor.look_at(node)
-            assert editor.panel(node).get_attribute("data-state") == state
+            editor.panel(node).and_(editor.page.locator(f"[data-state={state}]")).wait_for()
         editor.look_at("QwenKernelStatus")
-
-    @staticmethod
-    def report(editor, status):
-        script = "status => app.graph.findNodesByType('QwenKernelStatus')[0].onExecuted({ qwen_fast: [status] })"
-        editor.page.evaluate(script, status)
 
 
 def test_the_comparison_shows_its_table(editor, client):
@@ -209,12 +217,14 @@ def test_the_comparison_shows_its_table(editor, client):
     report = next(out["qwen_fast_compare"][0] for out in last_outputs(client).values() if "qwen_fast_compare" in out)
     report["switches"]["native_kernels"], report["rows"][1]["attention_8bit"], report["pictures"] = False, True, 4
     report["rows"].append({"mode": "fast", "error": "<b>no room</b>"})
-    script = "report => app.graph.findNodesByType('QwenSpeedCompare')[0].onExecuted({ qwen_fast_compare: [report] })"
-    editor.page.evaluate(script, report)
+    report["fastest"], report["rows"][1]["ties_with"] = ["stock", "exact"], ["stock"]
+    editor.report("QwenSpeedCompare", report)
     text = editor.panel("QwenSpeedCompare").inner_text()
     remarks = ("nothing runs in 8 bits", "exact: attention ran in 8 bits", "medians of 2 runs", "all 4 pictures")
     assert all(remark in text for remark in remarks)
     assert "fast failed <b>no room</b>" in text
+    assert "\ttie\t" in text
+    assert "A tie: stock, exact." in text
     assert "cuda_graphs is off" not in text
     assert any("images" in output for output in last_outputs(client).values())
 

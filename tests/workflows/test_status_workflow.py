@@ -103,10 +103,10 @@ def test_mode_8bit_without_kernels_says_so_and_denoise_0_after_it_samples_nothin
     assert status["features"]["gemm_8bit"] == {"state": "off", "calls": 0, "reason": "native_kernels is off"}
     assert "nothing in 8 bits" in status["notes"][-1]
     for sampler in ("KSampler", "QwenFastSampler"):
-        flow.report(flow.sampled(flow.in_mode("off"), sampler=sampler, denoise=0.0))
+        flow.report(flow.sampled(flow.in_mode("exact"), sampler=sampler, denoise=0.0))
         result = client.run(flow)
         status = result.status("status")
-        assert (status["mode"], status["verdict"], status["blocks"]["pack"]) == ("off", "not sampled", 0)
+        assert (status["mode"], status["verdict"], status["blocks"]["pack"]) == ("exact", "not sampled", 0)
     assert result.status("sampler") == status
 
 

@@ -167,6 +167,28 @@ def test_two_models(run, second, samplers):
     assert prompt[prompt["decode"]["inputs"]["vae"][0]]["inputs"]["used_with"] == refiner
 
 
+def test_of_two_loaders_behind_a_lazy_switch_only_one_runs(run):
+    flow = Flow()
+    unused = flow.add("unused", "UNETLoader", unet_name="never loaded", weight_dtype="default")
+    flow.model = flow.add("if", "ComfySwitchNode", switch=False, on_true=unused, on_false=flow.model)
+    result = assert_exact_on_our_block(run, flow.inspected().saved(flow.sampled(flow.model)))
+    assert result.outputs["inspect"]["modes"] == ["exact"] * 3
+    assert "unused" not in {event["data"]["node"] for event in result.events if event["type"] == "executing"}
+
+
+def test_the_status_follows_an_image_that_was_worked_on(run):
+    flow = Flow()
+    flow.saved(flow.sampled(flow.model))
+    pasted = {"destination": ["load", 0], "source": ["decode", 0], "x": 0, "y": 0, "resize_source": False}
+    flow.add("status", "QwenKernelStatus", after=flow.add("pasted", "ImageCompositeMasked", **pasted))
+    flow.add("lost", "QwenKernelStatus", after=["load", 0])
+    result = run("exact", flow)
+    assert result.status("status") | {"node": "sampler"} == statuses(result)["sampler"]
+    assert (result.status("lost")["verdict"], "no sampler" in result.status("lost")["notes"][0]) == ("unknown", True)
+    with pytest.raises(PromptError, match="Connect a latent or an image to after"):
+        run("exact", {"status": {"class_type": "QwenKernelStatus", "inputs": {}}})
+
+
 def test_a_model_that_is_made_inside_a_node(run):
     flow = Flow()
     assert_exact_on_our_block(run, flow.saved(flow.sampled(flow.add("maker", "ModelMadeInside"))))
