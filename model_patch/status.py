@@ -90,8 +90,8 @@ def of_latent(model: Patcher | None, latent_input: str) -> Status:
     try:
         found = records.run_behind(latent_input)
     except records.UntoldError as why:
-        unknown = _blank(None, "unknown", {}) | verdict.UNKNOWN.as_status() | {"source": "unknown"}
-        status = unknown if model is None else of_model(model)
+        unknown = _blank(None, "unknown", {}) | verdict.UNKNOWN.as_status()
+        status: Status = unknown | {"source": "unknown"} if model is None else of_model(model)
         status["notes"].insert(0, f"It cannot be told which run made this latent: {why}.")
         return _with_vae(status)
     if isinstance(found, Unrecorded):

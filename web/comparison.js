@@ -65,7 +65,7 @@ function fallbacks(rows) {
     for (const group of groups(status).filter((entry) => entry.state === "fallback")) {
       if (!causes.has(group.reason)) causes.set(group.reason, { ...group, modes: new Set(), labels: new Set() });
       const cause = causes.get(group.reason);
-      cause.modes.add(mode);
+      cause.modes.add(modeName(mode));
       for (const { label } of group.members) cause.labels.add(label);
     }
   }

@@ -23,7 +23,7 @@ export function t(text, values = {}) {
 
 /**
  * A text from the server. It may be several messages in a row, whose placeholders may hold others.
- * Of all ways to read it, the one that leaves the least English wins.
+ * Of all ways to read it, the one that leaves the least English wins, and of those the first.
  */
 export function translated(whole) {
   const { qwenFastServer } = locale();
@@ -34,15 +34,15 @@ export function translated(whole) {
 
   function* readings(text) {
     yield { text, left: text.length };
+    for (const { index } of text.matchAll(SENTENCE_END)) {
+      const [first, rest] = [text.slice(0, index), text.slice(index + 1)].map(read);
+      yield { text: [first.text, rest.text].join(first.text.endsWith(".") ? " " : ""), left: left([first, rest]) };
+    }
     for (const [english, template] of messages) {
       const match = english.exec(text);
       if (!match) continue;
       const filled = template.replace(PLACEHOLDER, (_, name) => read(match.groups[name]).text);
       yield { text: filled, left: left(Object.values(match.groups ?? {}).map(read)) };
-    }
-    for (const { index } of text.matchAll(SENTENCE_END)) {
-      const [first, rest] = [text.slice(0, index), text.slice(index + 1)].map(read);
-      yield { text: [first.text, rest.text].join(first.text.endsWith(".") ? " " : ""), left: left([first, rest]) };
     }
   }
 

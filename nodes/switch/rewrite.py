@@ -61,7 +61,9 @@ def without_switch(nodes: Nodes) -> Nodes:
 
 
 def _switched(prompt: Prompt) -> Iterator[Insertion]:
-    for node in sorted(prompt.consumers):
+    """What leads to Qwen Speed Compare is left alone, so that its first picture is stock's."""
+    compared = prompt.used_by(node for node in prompt.consumers if prompt.class_name(node) == "QwenSpeedCompare")
+    for node in sorted(prompt.consumers.keys() - compared):
         for socket, link in prompt.links(node).items():
             kind = prompt.input_type(node, socket)
             if kind not in INSERTED or not _uses(prompt, node, kind) or not prompt.may_carry(link, kind):

@@ -134,7 +134,8 @@ class TestAnExampleFromTheTemplateBrowser:
 
     def test_messages_in_a_row_and_within_others_are_translated(self, editor, status, in_chinese):
         reason = "the first-use check found a difference of 4.0% from stock in a layer's input"
-        strict = f"{reason}. Free some VRAM. Qwen Fast is strict, so it stopped. With strict off, it would run stock's block."
+        strict = f"{reason}. Free some VRAM. Qwen Fast is strict, so it stopped. "
+        strict += "With strict off, it would run stock's block."
         summary = f"Partly sped up: {reason}. The ControlNet stays on stock."
         notes = [f"The run stopped early: {strict}", "Another pack's words. Free some VRAM."]
         editor.report("QwenKernelStatus", status | {"summary": summary, "notes": notes})
@@ -142,10 +143,6 @@ class TestAnExampleFromTheTemplateBrowser:
         assert text.startswith("部分加速：首次使用检查发现某一层的输入与原生相差 4.0%。ControlNet 仍以原生方式运行。")  # noqa: RUF001
         assert "4.0%。请释放一些显存。Qwen Fast 处于严格模式" in text
         assert "Another pack's words。请释放一些显存。" in text
-
-    def test_compare_s_inputs_and_stock_are_translated(self, editor, in_chinese):
-        script = "() => LiteGraph.createNode('QwenSpeedCompare').widgets.map(widget => widget.label)"
-        assert {"尝试 exact", "尝试 fast", "尝试 8bit"} <= set(editor.page.evaluate(script))
 
     def test_a_slow_block_leads_the_table_with_its_advice(self, editor, status):
         slower = verdict.of_run(status | {"block_speedup": 0.8}, Speedup(0.8, "Turn native_kernels off."))
@@ -214,6 +211,13 @@ def test_the_comparison_shows_its_table(editor, client):
     stock, exact = (row.split("\t") for row in editor.page.locator(".qf-figures tbody tr").all_inner_texts())
     assert (stock[0], exact[0], exact[-1]) == ("stock", "exact", "identical")
     assert re.fullmatch(r"[\d.]+–[\d.]+", exact[2])  # noqa: RUF001
+    editor.set_setting("Comfy.Locale", "zh")  # the frontend then loads the workflow again
+    editor.page.locator(".qf-figures").get_by_text("原生").wait_for()
+    assert "stock" not in editor.panel("QwenSpeedCompare").inner_text()
+    labels = editor.page.evaluate("app.graph.findNodesByType('QwenSpeedCompare')[0].widgets.map(each => each.label)")
+    assert sum(str(label).startswith("尝试") for label in labels) == 3
+    editor.set_setting("Comfy.Locale", "en")
+    editor.page.locator(".qf-figures").get_by_text("stock").wait_for()
     report = next(out["qwen_fast_compare"][0] for out in last_outputs(client).values() if "qwen_fast_compare" in out)
     report["switches"]["native_kernels"], report["rows"][1]["attention_8bit"], report["pictures"] = False, True, 4
     report["rows"].append({"mode": "fast", "error": "<b>no room</b>"})

@@ -105,6 +105,15 @@ def test_no_nodes_overlap(graph):
         assert gaps[0] > 0 or gaps[1] > TITLE_HEIGHT
 
 
+def test_a_node_with_a_report_lies_inside_a_group(graph):
+    def holds(box, node):
+        return all(box[i] <= node["pos"][i] <= box[i] + box[i + 2] - node["size"][i] for i in (0, 1))
+
+    ours = [node for node in graph["nodes"] if node["type"].startswith(("QwenSpeed", "QwenKernel", "QwenFastSampler"))]
+    assert all(any(holds(group["bounding"], node) for group in graph["groups"]) for node in ours)
+    assert ours
+
+
 def test_the_note_has_no_code_spans(graph):
     """The Vue renderer's dark theme draws them blue on grey."""
     (note,) = (node for node in graph["nodes"] if node["type"] == "MarkdownNote")

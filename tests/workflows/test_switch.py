@@ -138,6 +138,14 @@ def test_a_prompt_with_no_model_is_left_as_it_is(run):
     assert prompt_of(run("fast", flow)) == flow
 
 
+def test_compare_s_stock_is_stock(run):
+    flow = Flow()
+    flow.sampled(flow.model)
+    flow["sampler"]["class_type"] = "QwenSpeedCompare"
+    flow["sampler"]["inputs"] |= {"vae": flow.vae, "runs": 1, "try_fast": False, "try_8bit": False}
+    assert prompt_of(run("fast", flow)) == flow
+
+
 def test_a_lazy_switch_still_runs_one_branch_and_speed_mode_in_the_other_is_no_obstacle(run):
     flow = Flow()
     unused = flow.speed_mode(flow.lora(flow.model, "unused"), "8bit")
