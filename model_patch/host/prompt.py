@@ -42,6 +42,9 @@ class Prompt:
     def class_name(self, node: str) -> str:
         return str(self._graph.get_node(node)["class_type"])
 
+    def category(self, node: str) -> str:
+        return str(getattr(self._class(node), "CATEGORY", ""))
+
     def inputs(self, node: str) -> dict[str, Any]:
         return dict(self._graph.get_node(node)["inputs"])
 

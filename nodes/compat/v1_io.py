@@ -78,7 +78,7 @@ class ComfyNode:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:  # noqa: N802
-        types: dict[str, dict[str, Any]] = {}
+        types: dict[str, dict[str, Any]] = {"required": {}}
         for entry in cls.define_schema().inputs:
             types.setdefault("optional" if entry.optional else "required", {})[entry.name] = entry.declaration
         return types

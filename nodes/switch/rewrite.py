@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ...model_patch.host.prompt import ANY_TYPE, Link, Nodes, Prompt
-from ..registry import NODES
+from .. import CATEGORY
 from .vae_model import model_for_vae
 
 INSERTED = {"MODEL": "QwenFastSwitchModel", "CLIP": "QwenFastSwitchClip", "VAE": "QwenFastSwitchVae"}
 REPORT = "QwenFastSwitchReport"
 PASSED_ON = {class_name: kind.lower() for kind, class_name in INSERTED.items()} | {REPORT: "result"}
-OURS = {node.__name__ for node in NODES}
 RESULTS = {"CONDITIONING", "IMAGE", "LATENT", "VIDEO"}
 
 
@@ -68,7 +67,7 @@ def _switched(prompt: Prompt) -> Iterator[Insertion]:
             kind = prompt.input_type(node, socket)
             if kind not in INSERTED or not _uses(prompt, node, kind) or not prompt.may_carry(link, kind):
                 continue
-            if prompt.class_name(link.node) in OURS:
+            if prompt.category(link.node) == CATEGORY:
                 continue
             if kind != "VAE":
                 yield Insertion(node, socket, INSERTED[kind], {kind.lower(): link})
@@ -79,12 +78,12 @@ def _switched(prompt: Prompt) -> Iterator[Insertion]:
 def _uses(prompt: Prompt, node: str, kind: str) -> bool:
     """Not so a node that only patches it and passes it on. Some samplers pass it on too, beside their result."""
     outputs = set(prompt.output_types(node))
-    return prompt.class_name(node) not in OURS and (kind not in outputs or bool(outputs & RESULTS))
+    return prompt.category(node) != CATEGORY and (kind not in outputs or bool(outputs & RESULTS))
 
 
 def _reports(prompt: Prompt, samplers: set[str]) -> Iterator[Insertion]:
-    for node in prompt.outputs():
-        for socket, link in prompt.links(node).items() if prompt.class_name(node) not in OURS else ():
+    for node in (node for node in prompt.outputs() if prompt.category(node) != CATEGORY):
+        for socket, link in prompt.links(node).items():
             kind = prompt.input_type(node, socket)
             carries_result = any(prompt.may_carry(link, result) for result in RESULTS if kind in {result, *ANY_TYPE})
             if carries_result and samplers & {link.node, *prompt.upstream(link.node)}:

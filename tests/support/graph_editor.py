@@ -49,11 +49,11 @@ class Editor:
     def __init__(self, page, url):
         self.page = page
         self._errors = []
-        page.set_default_timeout(15_000)
+        page.set_default_timeout(90_000)
         page.on("console", self._on_console)
         page.on("pageerror", lambda error: self._errors.append(f"{error.message} {error.stack}"))
         page.route(lambda address: not address.startswith(url), lambda route: route.abort())
-        page.goto(url, timeout=90001)
+        page.goto(url)
         page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
 
     @property

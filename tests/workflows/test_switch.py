@@ -211,6 +211,21 @@ def test_a_model_that_cannot_be_copied_runs_on_stock_and_says_why(run):
     assert ("block swap" in status["summary"], status["advice"]) == (True, "Put Qwen Speed Mode before that node.")
 
 
+def test_the_editor_is_told_of_qwen_image_on_stock_and_of_a_cancelled_run(client, run):
+    def reports(result):
+        return client.get(f"/qwen_fast/reports?prompts=unknown,{result.history['prompt'][1]}")
+
+    for flow, offered in ((Flow("another family", "hunyuan_image"), False), (Flow(), True)):
+        assert reports(run("off", flow.saved(flow.sampled(flow.model))))["ran_on_stock"] == offered
+    assert not reports(run("exact", flow))["ran_on_stock"]
+    prompt = client.submit(flow.saved(flow.sampled(flow.model, steps=10000, denoise=1.0)))
+    client.wait_for_event(prompt, "progress")
+    client.interrupt()
+    result = client.wait(prompt)
+    (told,) = (event["data"]["status"] for event in result.events if event["type"] == "qwen_fast.run")
+    assert (reports(result)["switch"], told["verdict"]) == ([told], "cancelled")
+
+
 def test_an_invalid_prompt_is_refused_as_it_is_without_the_switch(run):
     def refusal(mode, flow):
         with pytest.raises(PromptError, match="answered 400") as error:
