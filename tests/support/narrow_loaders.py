@@ -57,9 +57,11 @@ def model(unet_name, **_):
         return (seeded_model21(1, context_dim=CONTEXT),)
     options = {"layered": True} if "layered" in unet_name else {}
     options |= {"default_ref_method": "index_timestep_zero"} if "2511" in unet_name else {}
+    is_lotus = "lotus" in unet_name  # one template estimates depth with it
+    context = 1024 if is_lotus else CONTEXT
     seed = zlib.crc32(unet_name.encode()) % 100
-    patcher = seeded_model(1, sampling.HEADS, context_dim=CONTEXT, dtype=DTYPE, seed=seed, **options)
-    if unet_name == "another family":
+    patcher = seeded_model(1, sampling.HEADS, context_dim=context, dtype=DTYPE, seed=seed, **options)
+    if is_lotus or unet_name == "another family":
         network = patcher.model.diffusion_model
         network.__class__ = subclass(network)
     return (patcher,)

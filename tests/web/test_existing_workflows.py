@@ -178,15 +178,15 @@ class TestTheFootOfSpeedMode:
         editor.panel("QwenSpeedMode").get_by_text("Cancelled after").wait_for()
         editor.set_widget("QwenFastSampler", "steps", STEPS)
 
-    def test_ksampler_at_denoise_0_keeps_the_mode(self, editor, first):
+    def test_ksampler_at_denoise_0_keeps_the_mode(self, editor):
         open_small(editor, EXAMPLE.replace("QwenFastSampler", "KSampler"))
         editor.set_widget("KSampler", "denoise", 0)
         assert editor.run() == "success"
         assert editor.read("QwenSpeedMode").startswith("fast · Nothing was sampled")
         assert re.match("Nothing was sampled.*Mode fast", editor.read("QwenKernelStatus"))
-        editor.set_widget("KSampler", "denoise", 1)
 
-    def test_one_that_is_overridden_or_switched_off_says_so(self, editor, first):
+    def test_one_that_is_overridden_or_switched_off_says_so(self, editor):
+        open_small(editor, EXAMPLE.replace("QwenFastSampler", "KSampler"))
         editor.page.evaluate(INSERT, ["QwenSpeedMode", "QwenSpeedMode"])
         editor.set_widget("QwenSpeedMode", "mode", "exact")
         assert editor.run() == "success"
@@ -210,7 +210,7 @@ def runnable(prompt, known):
 
     def fits(node):
         inputs = prompt[node]["inputs"]
-        is_other = not re.search("qwen|firered", str(inputs.get("unet_name", "qwen")), re.IGNORECASE)
+        is_other = "flux" in str(inputs.get("unet_name"))
         links = (value[0] for value in inputs.values() if isinstance(value, list))
         return prompt[node].get("class_type") in known and not is_other and all(map(fits, links))
 
@@ -241,6 +241,8 @@ def test_an_official_template_runs_on_our_block_and_has_stock_s_bits(editor, ser
         pytest.skip("needs a ComfyUI that has Qwen-Image 2.1 in COMFYUI_PATH")
     prompt = runnable(json.loads(editor.page.evaluate(EXPORT, template(name))), known)
     samplers = {node for node in prompt if prompt[node]["class_type"] in ("KSampler", "SamplerCustomAdvanced")}
+    lotus = {node for node in prompt if prompt[node]["class_type"] == "SetFirstSigma"}
+    samplers -= {node for node in samplers if prompt[node]["inputs"].get("sigmas", [None])[0] in lotus}
     assert samplers
     results = {}
     sinks = {f"bits {node}": {"class_type": "LatentSink", "inputs": {"latent": [node, 0]}} for node in samplers}
