@@ -113,9 +113,12 @@ def of_sampler(model: Patcher, sampled: bool) -> Status:
 
 
 def of_switch(here: Caller) -> list[Status]:
-    """Each run on the way to the running node that the switch gave its mode, with the id of its sampler."""
-    runs = {node: records.finished_run(here.prompt, node, here.item) for node in here.prompt.used_by([here.node])}
-    return [_with_vae(run.status | {"node": node}) for node, run in sorted(runs.items()) if run and run.by_switch]
+    """Each run on the way to that node that the switch gave its mode, with the id of its sampler."""
+    prompt, statuses = here.prompt, []
+    for node in sorted(prompt.used_by([here.node])):
+        runs = () if prompt.class_name(node) == records.SWITCH else records.runs_of(prompt, node)
+        statuses += [_with_vae(run.status | {"node": node}, here) for run in runs if run.by_switch]
+    return statuses
 
 
 def of_refusal(model: Patcher, mode: str, refusal: Refusal) -> Status:
@@ -134,9 +137,9 @@ def model_refusal(patcher: Patcher) -> Refusal | None:
     return version_refusal()
 
 
-def _with_vae(status: Status) -> Status:
+def _with_vae(status: Status, here: Caller | None = None) -> Status:
     """The VAE's calls are no part of a run, so their row is added as a node reports."""
-    if (row := vae.upstream_row()) is None:
+    if (row := vae.upstream_row(here)) is None:
         return status
     entries = status["features"] | {"vae": row}
     status = status | {"features": entries, "labels": features.labels(entries)}

@@ -8,9 +8,8 @@ from . import attach, status
 from .families import family_of
 from .host import encoders
 from .host.patchers import is_patcher, network
-from .host.prompt import caller
+from .host.prompt import Caller
 from .report import records
-from .report.recent import Recent
 from .settings import KEY, Settings
 from .text_encoder import attach as text_encoder
 from .vae import attach as fast_vae
@@ -20,8 +19,6 @@ NOT_COPIED = Refusal(
     "a node such as a block swap has replaced methods of the model, which the switch's copy would lose",
     "Put Qwen Speed Mode before that node.",
 )
-
-_logged = Recent[tuple[str, str], bool]()  # by prompt and line
 
 
 def switched_model(model: Any, mode: str) -> Any:
@@ -40,23 +37,24 @@ def switched_clip(clip: Any, mode: str) -> Any:
     return text_encoder.with_precision(clip, _precision(mode))
 
 
-def switched_vae(vae: Any, mode: str, used_with: Any) -> Any:
-    if not _is_qwen_image(used_with) or isinstance(vae, fast_vae.FastVae):
+def switched_vae(vae: Any, mode: str, used_with: list[Any]) -> Any:
+    if not all(map(_is_qwen_image, used_with)) or isinstance(vae, fast_vae.FastVae):
         return vae
     return fast_vae.with_precision(vae, _precision(mode))
 
 
-def report() -> list[status.Status]:
-    """The statuses of the switch's runs that lead to the running node. A prompt logs each verdict once."""
-    if (here := caller()) is None:
-        return []
-    statuses = status.of_switch(here)
-    for each in statuses:
-        line = f"mode {each['mode']}, by the setting QwenFast.Mode. {each['summary']} {each.get('advice', '')}".rstrip()
-        if not _logged.get((here.prompt.id, line)):
-            _logged.put((here.prompt.id, line), True)
-            LOG.info("Qwen Fast: %s", line)
-    return statuses
+def report(output: Caller) -> None:
+    """Files the statuses of the switch's runs that led to an output node. A prompt logs each verdict once."""
+    if not (statuses := status.of_switch(output)):
+        return
+    logged = {_line(each) for earlier in records.switched_in(output.prompt.id).values() for each in earlier}
+    records.record_switched(output.prompt.id, output.node, statuses)
+    for line in sorted(set(map(_line, statuses)) - logged):
+        LOG.info("Qwen Fast: %s", line)
+
+
+def _line(run: status.Status) -> str:
+    return f"mode {run['mode']}, by the setting QwenFast.Mode. {run['summary']} {run.get('advice', '')}".rstrip()
 
 
 def _is_qwen_image(model: Any) -> bool:

@@ -8,6 +8,7 @@ from ..model_patch.host.prompt import Nodes, Prompt
 from ..model_patch.report import records, speed_mode
 from ..model_patch.report.recent import Recent
 from . import compare, report
+from .switch.rewrite import without_switch
 
 Entry = dict[str, Any]  # of /history
 LOOK_BACK = 10  # prompts, for a node that has no report in the latest
@@ -40,6 +41,16 @@ def reports(entries: list[Entry]) -> dict[str, Any]:
     }
 
 
+def as_sent(entry: Entry) -> Entry:
+    """With the prompt as its client knows it, and the switch's statuses in the outputs that they led to."""
+    number, prompt_id, nodes, *rest = entry["prompt"]
+    outputs = dict(entry["outputs"])
+    for node, statuses in records.switched_in(prompt_id).items():
+        outputs[node] = dict(outputs.get(node, {}))
+        outputs[node].setdefault(report.UI_KEY, statuses)
+    return entry | {"prompt": [number, prompt_id, without_switch(nodes), *rest], "outputs": outputs}
+
+
 def _by_node(entry: Entry) -> Iterator[tuple[str, dict[str, Any]]]:
     _, prompt_id, nodes, *_ = entry["prompt"]
     for node, output in entry["outputs"].items():
@@ -55,12 +66,10 @@ def _by_node(entry: Entry) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _of_switch(entry: Entry) -> list[dict[str, Any]]:
-    """By sampler. No report node follows one that stopped, or that is itself the prompt's output."""
-    _, prompt_id, nodes, *_ = entry["prompt"]
+    """By sampler. One that stopped has led to no output."""
+    prompt_id = entry["prompt"][1]
     statuses = {node: run.status for node, run in records.runs_in(prompt_id).items() if run.by_switch}
-    for node, output in entry["outputs"].items():
-        if nodes.get(node, {}).get("class_type") == "QwenFastSwitchReport":
-            statuses |= {status["node"]: status for status in output[report.UI_KEY]}
+    statuses |= {status["node"]: status for found in records.switched_in(prompt_id).values() for status in found}
     return list(statuses.values())
 
 

@@ -1,14 +1,17 @@
-"""Joins ComfyUI's server: handlers for each prompt that arrives, and a route for the reports of finished ones."""
+"""Joins ComfyUI's server: handlers for each prompt that arrives, and what it tells of finished ones."""
 
 import asyncio
+import json
 import sys
 import uuid
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from .compat.api import HAS_V3
 
 REPORTS = "/qwen_fast/reports"
+HISTORY = ("/history", "/history/{prompt_id}")
 
 
 def add() -> None:
@@ -25,9 +28,11 @@ def add() -> None:
 
     server.routes.get(REPORTS)(reports)
     if HAS_V3:
+        from aiohttp import web
+
         from .switch import setting
 
-        server.app.middlewares.append(setting.remember_request)
+        server.app.middlewares.extend([setting.remember_request, web.middleware(_history_as_sent)])
         server.add_on_prompt_handler(partial(_apply_switch, server))
     server.add_on_prompt_handler(_keep_prompt)
 
@@ -39,6 +44,18 @@ def _apply_switch(server: Any, request: dict[str, Any]) -> dict[str, Any]:
         return request
     nodes, mode = rewrite.without_switch(request["prompt"]), setting.mode(server)
     return request | {"prompt": nodes if mode == "off" else rewrite.with_switch(nodes, mode)}
+
+
+async def _history_as_sent(request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
+    """Clients take an entry of `outputs` for pictures, so the switch's statuses get none of their own."""
+    response = await handler(request)
+    route = getattr(request.match_info.route.resource, "canonical", "").removeprefix("/api")
+    if route in HISTORY and b'"QwenFastSwitch' in (getattr(response, "body", None) or b""):
+        from . import history
+
+        entries = json.loads(response.body)
+        response.text = json.dumps({prompt_id: history.as_sent(entry) for prompt_id, entry in entries.items()})
+    return response
 
 
 def _keep_prompt(request: dict[str, Any]) -> dict[str, Any]:

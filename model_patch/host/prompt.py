@@ -37,7 +37,10 @@ class Prompt:
         return set(self._graph.all_node_ids())
 
     def outputs(self) -> list[str]:
-        return sorted(node for node in self.nodes() if getattr(self._class(node), "OUTPUT_NODE", False))
+        return sorted(filter(self.is_output, self.nodes()))
+
+    def is_output(self, node: str) -> bool:
+        return bool(getattr(self._class(node), "OUTPUT_NODE", False))
 
     def class_name(self, node: str) -> str:
         return str(self._graph.get_node(node)["class_type"])

@@ -4,6 +4,7 @@ A latent cannot tell which run made it: it is copied, its extra keys outlive lat
 bytes. So each run is recorded under its node's signature, which a cached node shares with the one that ran.
 """
 
+import itertools
 import json
 from typing import Any, NamedTuple
 
@@ -56,6 +57,7 @@ class UntoldError(Exception):
 
 _finished = Recent[tuple[str, int], Record]()  # by signature and list item
 _by_prompt = Recent[str, dict[str, Record]]()  # and by node; also those that stopped
+_switched = Recent[str, dict[str, str]]()  # by prompt and output node: the switch's statuses, as JSON
 _modes = Recent[str, str]()  # by the signature of the node that gave it
 
 
@@ -87,6 +89,15 @@ def record_refusal(status: Status) -> None:
         _finished.put((here.prompt.signature(here.node), here.item), Record(_running_node(), json.dumps(status)))
 
 
+def record_switched(prompt_id: str, output: str, statuses: list[Status]) -> None:
+    _switched.put(prompt_id, (_switched.get(prompt_id) or {}) | {output: json.dumps(statuses)})
+
+
+def switched_in(prompt_id: str) -> dict[str, list[Status]]:
+    """By output node, the statuses of the switch's runs that led to it."""
+    return {output: json.loads(text) for output, text in (_switched.get(prompt_id) or {}).items()}
+
+
 def runs_in(prompt_id: str) -> dict[str, Record]:
     """Those that this prompt made itself, by node."""
     return _by_prompt.get(prompt_id) or {}
@@ -98,17 +109,29 @@ def finished_run(prompt: Prompt, node: str, item: int = 0) -> Record | None:
     return _finished.get((signature, item if _finished.get((signature, 1)) else 0))  # one latent serves a whole list
 
 
+def runs_of(prompt: Prompt, node: str) -> list[Record]:
+    """One for each item of a list. A node that took a MODEL which the switch refused has that refusal."""
+
+    def filed_under(each: str) -> list[Record]:
+        found = (_finished.get((prompt.signature(each), item)) for item in itertools.count())
+        return list(filter(None, itertools.takewhile(bool, found)))
+
+    if runs := filed_under(node):
+        return runs
+    giver = _model_source(prompt, node) if is_sampler(prompt, node) else None
+    while giver is not None and prompt.class_name(giver) != SWITCH:
+        giver = _model_source(prompt, giver)
+    return [] if giver is None else filed_under(giver)
+
+
 def gave_mode(prompt: Prompt, node: str, run: Record) -> bool:
     return run.origin is not None and run.origin.signature == prompt.signature(node)
 
 
 def mode_giver(prompt: Prompt, node: str) -> str | None:
     """The nearest node that gave a mode to the model that this one takes."""
-    sources = prompt.used_sources(node).items()
-    models = [source for name, source in sources if prompt.input_type(node, name) in {"MODEL", "GUIDER", *ANY_TYPE}]
-    if len(models) != 1:
-        return None
-    return models[0] if mode_given_by(prompt, models[0]) else mode_giver(prompt, models[0])
+    source = _model_source(prompt, node)
+    return source if source is None or mode_given_by(prompt, source) else mode_giver(prompt, source)
 
 
 def mode_given_by(prompt: Prompt, node: str) -> str | None:
@@ -141,6 +164,12 @@ def takes_no_step(prompt: Prompt, sampler: str) -> bool:
     first, *ends = (inputs.get(name) for name in ("start_at_step", "steps", "end_at_step"))
     starts_late = isinstance(first, int) and any(isinstance(end, int) and first >= end for end in ends)
     return starts_late or inputs.get("denoise") == 0
+
+
+def _model_source(prompt: Prompt, node: str) -> str | None:
+    sources = prompt.used_sources(node).items()
+    models = [source for name, source in sources if prompt.input_type(node, name) in {"MODEL", "GUIDER", *ANY_TYPE}]
+    return models[0] if len(models) == 1 else None
 
 
 def _running_node() -> Origin | None:

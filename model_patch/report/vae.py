@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ...kernels.backend import Refusal
-from ..host.prompt import caller
+from ..host.prompt import Caller, caller
 from . import features
 from .counters import Report, Tally
 from .recent import Recent
@@ -43,9 +43,9 @@ def _log_once(_: str, refusal: Refusal) -> None:
         LOG.warning("Qwen Fast: the VAE fell back: %s. %s", refusal.reason, refusal.fix or "")
 
 
-def upstream_row() -> dict[str, Any] | None:
-    """For the running node. None if no Qwen Fast VAE had a part in its inputs."""
-    here, total = caller(), Tally()
+def upstream_row(here: Caller | None = None) -> dict[str, Any] | None:
+    """For that node, or the running one. None if no Qwen Fast VAE had a part in its inputs."""
+    here, total = here or caller(), Tally()
     for signature in sorted(set(map(here.prompt.signature, here.prompt.used_by([here.node]))) if here else ()):
         if found := _tallies.get(signature):
             total += found[1]

@@ -1,13 +1,14 @@
 """The nodes that the switch inserts. They meet every model, so each passes on what it does not know, as it is."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from comfy_api.latest import io
 
 from ...model_patch.settings import MODES
 from .. import CATEGORY
-from ..report import UI_KEY
 
 LOG = logging.getLogger(__name__)
 
@@ -29,64 +30,80 @@ def _mode() -> io.Input:
     return io.Combo.Input("mode", options=list(MODES))
 
 
-def _switched(part: str, value: Any, *args: Any) -> io.NodeOutput:
+def _switched(part: str, value: Any, *args: Any) -> Any:
     """Nobody wired this node in, so nothing that goes wrong in it may stop their prompt."""
+    _join_prompt()  # --cache-none asks for no fingerprints
     try:
         from ...model_patch import switch
 
-        return io.NodeOutput(getattr(switch, f"switched_{part}")(value, *args))
+        return getattr(switch, f"switched_{part}")(value, *args)
     except Exception as error:
         LOG.warning("Qwen Fast: the switch leaves the %s as it is (%s: %s).", part, type(error).__name__, error)
-        return io.NodeOutput(value)
+        return value
 
 
-class QwenFastSwitchModel(io.ComfyNode):  # type: ignore[misc]
+def _join_prompt() -> None:
+    with _without_failing():
+        from ...model_patch.host import progress
+        from .rewrite import without_switch
+
+        progress.join(without_switch, _report)
+
+
+def _report(output: Any) -> None:
+    with _without_failing():
+        from ...model_patch import switch
+
+        switch.report(output)
+
+
+@contextmanager
+def _without_failing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        LOG.warning("Qwen Fast: the switch cannot report on this prompt (%s: %s).", type(error).__name__, error)
+
+
+class _Inserted(io.ComfyNode):  # type: ignore[misc]
+    @classmethod
+    def fingerprint_inputs(cls, **_inputs: object) -> bool:
+        """ComfyUI asks as each prompt starts, also if this node turns out to be cached."""
+        _join_prompt()
+        return False
+
+
+class QwenFastSwitchModel(_Inserted):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return _schema("Model", [io.Model.Input("model"), _mode()], io.Model.Output())
 
     @classmethod
     def execute(cls, model: Any, mode: str) -> io.NodeOutput:
-        return _switched("model", model, mode)
+        return io.NodeOutput(_switched("model", model, mode))
 
 
-class QwenFastSwitchClip(io.ComfyNode):  # type: ignore[misc]
+class QwenFastSwitchClip(_Inserted):
     @classmethod
     def define_schema(cls) -> io.Schema:
         return _schema("Clip", [io.Clip.Input("clip"), _mode()], io.Clip.Output())
 
     @classmethod
     def execute(cls, clip: Any, mode: str) -> io.NodeOutput:
-        return _switched("clip", clip, mode)
+        return io.NodeOutput(_switched("clip", clip, mode))
 
 
-class QwenFastSwitchVae(io.ComfyNode):  # type: ignore[misc]
-    @classmethod
-    def define_schema(cls) -> io.Schema:
-        return _schema("Vae", [io.Vae.Input("vae"), _mode(), io.AnyType.Input("used_with")], io.Vae.Output())
-
-    @classmethod
-    def execute(cls, vae: Any, mode: str, used_with: Any) -> io.NodeOutput:
-        return _switched("vae", vae, mode, used_with)
-
-
-class QwenFastSwitchReport(io.ComfyNode):  # type: ignore[misc]
-    """It is no output node, which would run branches that the prompt leaves out, and make an invalid prompt valid."""
+class QwenFastSwitchVae(_Inserted):
+    """It takes whole lists, or a list of models would make a list of one VAE, and repeat the nodes behind it."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return _schema("Report", [io.AnyType.Input("result")], io.AnyType.Output(), has_intermediate_output=True)
+        inputs = [io.Vae.Input("vae"), _mode(), io.AnyType.Input("used_with")]
+        return _schema("Vae", inputs, io.Vae.Output(is_output_list=True), is_input_list=True)
 
     @classmethod
-    def execute(cls, result: Any) -> io.NodeOutput:
-        from ...model_patch.support import import_failure
-
-        if import_failure():
-            return io.NodeOutput(result)
-        from ...model_patch import switch
-
-        statuses = switch.report()
-        return io.NodeOutput(result, ui={UI_KEY: statuses} if statuses else None)
+    def execute(cls, vae: list[Any], mode: list[str], used_with: list[Any]) -> io.NodeOutput:
+        return io.NodeOutput([_switched("vae", each, mode[0], used_with) for each in vae])
 
 
-NODES = [QwenFastSwitchModel, QwenFastSwitchClip, QwenFastSwitchVae, QwenFastSwitchReport]
+NODES = [QwenFastSwitchModel, QwenFastSwitchClip, QwenFastSwitchVae]

@@ -1,20 +1,18 @@
 """Where the switch's nodes go in a prompt.
 
 Each sits right before a node that uses a MODEL, CLIP or VAE, and so behind all LoRAs, lazy switches and nodes of ours.
-A report sits before each output node.
 """
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from ...model_patch.host.prompt import ANY_TYPE, Link, Nodes, Prompt
+from ...model_patch.host.prompt import Link, Nodes, Prompt
 from .. import CATEGORY
 from .vae_model import model_for_vae
 
 INSERTED = {"MODEL": "QwenFastSwitchModel", "CLIP": "QwenFastSwitchClip", "VAE": "QwenFastSwitchVae"}
-REPORT = "QwenFastSwitchReport"
-PASSED_ON = {class_name: kind.lower() for kind, class_name in INSERTED.items()} | {REPORT: "result"}
+PASSED_ON = {class_name: kind.lower() for kind, class_name in INSERTED.items()}
 RESULTS = {"CONDITIONING", "IMAGE", "LATENT", "VIDEO"}
 
 
@@ -30,14 +28,11 @@ def with_switch(nodes: Nodes, mode: str) -> Nodes:
     prompt = Prompt.of(nodes)
     if not any(prompt.input_type(node, name) == "MODEL" for node in prompt.consumers for name in prompt.links(node)):
         return nodes
-    switched = list(_switched(prompt))
-    samplers = {each.consumer for each in switched if each.class_name == INSERTED["MODEL"]}
     changed = dict(nodes)
-    for each in (*switched, *_reports(prompt, samplers)):
+    for each in _switched(prompt):
         node = _id_of(each)
-        settings = {} if each.class_name == REPORT else {"mode": mode}
         inputs = {name: list(link) for name, link in each.links.items()}
-        changed[node] = {"class_type": each.class_name, "inputs": inputs | settings}
+        changed[node] = {"class_type": each.class_name, "inputs": inputs | {"mode": mode}}
         changed[each.consumer] = _with_inputs(changed[each.consumer], {each.socket: [node, 0]})
     return changed
 
@@ -79,15 +74,6 @@ def _uses(prompt: Prompt, node: str, kind: str) -> bool:
     """Not so a node that only patches it and passes it on. Some samplers pass it on too, beside their result."""
     outputs = set(prompt.output_types(node))
     return prompt.category(node) != CATEGORY and (kind not in outputs or bool(outputs & RESULTS))
-
-
-def _reports(prompt: Prompt, samplers: set[str]) -> Iterator[Insertion]:
-    for node in (node for node in prompt.outputs() if prompt.category(node) != CATEGORY):
-        for socket, link in prompt.links(node).items():
-            kind = prompt.input_type(node, socket)
-            carries_result = any(prompt.may_carry(link, result) for result in RESULTS if kind in {result, *ANY_TYPE})
-            if carries_result and samplers & {link.node, *prompt.upstream(link.node)}:
-                yield Insertion(node, socket, REPORT, {"result": link})
 
 
 def _id_of(insertion: Insertion) -> str:

@@ -128,6 +128,22 @@ class ModelMadeInside:
         return {"result": (loader.out(0),), "expand": graph.finalize()}
 
 
+class TwoModels:
+    INPUT_TYPES = classmethod(lambda _: {"required": {}})
+    RETURN_TYPES, FUNCTION, OUTPUT_IS_LIST = ("MODEL",), "load", (True,)
+
+    def load(self):
+        return ([nodes.NODE_CLASS_MAPPINGS["UNETLoader"].load(name)[0] for name in ("one", "other")],)
+
+
+class CountedLatents:
+    INPUT_TYPES = classmethod(lambda _: {"required": {"latents": ("LATENT",), "behind": ("LATENT",)}})
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE, INPUT_IS_LIST = (), "count", True, True
+
+    def count(self, latents, behind):
+        return {"ui": {"count": [len(latents)]}}
+
+
 class BlockSwap:
     """It replaces a method of its MODEL, as UniBlockSwap does."""
 
@@ -157,7 +173,7 @@ def stand_in(inputs, outputs, work):
     return type("StandIn", (), members | {"FUNCTION": "work", "work": staticmethod(work)})
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (ModelMadeInside, BlockSwap, Inspect)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (ModelMadeInside, TwoModels, CountedLatents, BlockSwap, Inspect)}
 # Four templates have these, and the tested ComfyUI does not. None of them touches a model.
 nodes.NODE_CLASS_MAPPINGS |= {
     "ConditioningLoader": stand_in(

@@ -250,7 +250,7 @@ def test_an_official_template_runs_on_our_block_and_has_stock_s_bits(editor, ser
         client.post(f"/settings/{MODE}", mode)
         results[mode] = client.run(prompt | sinks)
     stock, ours = results.values()
-    assert all(ours.outputs[sink] == stock.outputs[sink] for sink in sinks)
+    assert all(ours.outputs[sink]["latent"] == stock.outputs[sink]["latent"] for sink in sinks)
     assert pictures(server, ours) == pictures(server, stock) != {}
     statuses = {status["node"]: status for output in ours.outputs.values() for status in output.get("qwen_fast", ())}
     assert statuses.keys() == samplers
@@ -258,7 +258,7 @@ def test_an_official_template_runs_on_our_block_and_has_stock_s_bits(editor, ser
         assert (status["mode"], status["blocks"]["stock"]) == ("exact", 0), status
         assert status["blocks"]["pack"] >= status["steps"] > 0
         assert status["summary"].endswith("The ControlNet stays on stock.") == ("controlnet" in name)
-    executed = ours.history["prompt"][2]
+    executed = client.get(f"/api/jobs/{ours.history['prompt'][1]}")["workflow"]["prompt"]
     takers = [(node, kind) for node in prompt for kind in ("clip", "vae") if kind in prompt[node]["inputs"]]
     on_stock = {node for node, kind in takers if "QwenFastSwitch" not in executed[node]["inputs"][kind][0]}
     assert not on_stock & {event["data"]["node"] for event in ours.events if event["type"] == "executing"}

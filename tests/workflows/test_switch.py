@@ -1,8 +1,10 @@
 """The setting QwenFast.Mode, in a real server."""
 
 import itertools
+import json
 
 import pytest
+from PIL import Image
 
 from qwen_fast.tools.server.client import PromptError
 from qwen_fast.tools.server.workflow import Workflow
@@ -52,16 +54,17 @@ def run(client):
 
 def statuses(result):
     """By sampler."""
-    reports = (output for node, output in result.outputs.items() if node.startswith("QwenFastSwitch"))
-    return {status["node"]: status for output in reports for status in output["qwen_fast"]}
+    return {status["node"]: status for output in result.outputs.values() for status in output.get("qwen_fast", ())}
 
 
 def bits(result):
     return result.outputs["sink"]["latent"][0]["sha256"]
 
 
-def prompt_of(result):
-    return result.history["prompt"][2]
+@pytest.fixture
+def prompt_of(client):
+    """As it ran."""
+    return lambda result: client.get(f"/api/jobs/{result.history['prompt'][1]}")["workflow"]["prompt"]
 
 
 def assert_exact_on_our_block(run, flow, samplers=("sampler",)):
@@ -80,7 +83,7 @@ def warm(narrow_server):
     narrow_server.client.run(flow.saved(flow.sampled(flow.model)))
 
 
-def test_it_holds_from_the_next_prompt_on_and_reports_once_also_when_cached(run, narrow_server):
+def test_it_holds_from_the_next_prompt_on_and_reports_once_also_when_cached(run, prompt_of, narrow_server):
     flow = Flow()
     flow.saved(flow.sampled(flow.model))
     logged = narrow_server.log_text().count("by the setting QwenFast.Mode")
@@ -89,14 +92,40 @@ def test_it_holds_from_the_next_prompt_on_and_reports_once_also_when_cached(run,
     assert (
         f"mode exact, by the setting QwenFast.Mode. {statuses(first)['sampler']['summary']}" in narrow_server.log_text()
     )
-    assert {"text_encoder", "vae"} <= first.status("QwenFastSwitchReport/decode/0")["features"].keys()
+    assert {"text_encoder", "vae"} <= first.status("save")["features"].keys()
     again = run("exact", flow)
     assert (set(again.cached), statuses(again)) == (set(prompt_of(again)), statuses(first))
     off = run("off", flow)
     assert (prompt_of(off), statuses(off)) == (flow, {})
 
 
-def test_a_prompt_from_the_history_follows_the_setting_as_it_is_now(run):
+def test_clients_and_saved_pictures_see_the_prompt_that_was_sent(client, run, narrow_server):
+    flow = Flow()
+    flow.saved(flow.sampled(flow.model))
+    del flow["sink"]
+    for prefix in ("anew", "with all else cached"):
+        flow["save"]["inputs"]["filename_prefix"] = prefix
+        result = run("fast", flow)
+        prompt_id, (file,) = result.history["prompt"][1], result.outputs["save"]["images"]
+        assert json.loads(Image.open(narrow_server.output / file["filename"]).info["prompt"]) == flow
+        assert (result.history["prompt"][2], list(result.outputs["save"])) == (flow, ["images", "qwen_fast"])
+        told = [event["data"] for event in result.events if event["type"] == "executed"]
+        assert [each["node"] for each in told if each["output"]] == list(result.outputs) == ["save"]
+        assert client.get("/api/history?max_items=1") == {prompt_id: result.history}
+        assert client.get(f"/api/jobs/{prompt_id}")["outputs_count"] == 1
+
+
+def test_a_list_of_models_repeats_only_the_nodes_that_take_it(run):
+    flow = Flow()
+    flow.saved(flow.sampled(flow.add("models", "TwoModels")))
+    stock, ours = run("off", flow), run("exact", flow)
+    assert ours.outputs["sink"]["latent"] == stock.outputs["sink"]["latent"]
+    assert [status["mode"] for status in ours.outputs["save"]["qwen_fast"]] == ["exact"] * 2
+    flow.add("count", "CountedLatents", latents=flow.start, behind=["sampler", 0])
+    assert run("exact", flow).outputs["count"]["count"] == [1]
+
+
+def test_a_prompt_with_inserted_nodes_follows_the_setting_as_it_is_now(run, prompt_of):
     flow = Flow()
     switched = prompt_of(run("fast", flow.saved(flow.sampled(flow.model))))
     assert prompt_of(run("off", switched)) == flow != switched
@@ -132,13 +161,13 @@ def test_another_model_keeps_its_encoder_its_vae_and_its_cache(run):
     assert {"text", "encode"} <= set(run("fast", flow).cached)
 
 
-def test_a_prompt_with_no_model_is_left_as_it_is(run):
+def test_a_prompt_with_no_model_is_left_as_it_is(run, prompt_of):
     flow = Flow()
     flow.saved(flow.start)
     assert prompt_of(run("fast", flow)) == flow
 
 
-def test_compare_s_stock_is_stock(run):
+def test_compare_s_stock_is_stock(run, prompt_of):
     flow = Flow()
     flow.sampled(flow.model)
     flow["sampler"]["class_type"] = "QwenSpeedCompare"
@@ -167,7 +196,7 @@ def test_of_two_samplers_behind_a_lazy_switch_only_the_one_that_ran_is_reported(
 @pytest.mark.parametrize(
     ("second", "samplers"), [("qwen_image_2512", ("first", "second")), ("another family", ("first",))]
 )
-def test_two_models(run, second, samplers):
+def test_two_models(run, prompt_of, second, samplers):
     flow = Flow()
     refiner = flow.add("refiner", "UNETLoader", unet_name=second, weight_dtype="default")
     flow.saved(flow.sampled(refiner, "second", latent_image=flow.sampled(flow.model, "first")))
@@ -191,7 +220,7 @@ def test_the_status_follows_an_image_that_was_worked_on(run):
     flow.add("status", "QwenKernelStatus", after=flow.add("pasted", "ImageCompositeMasked", **pasted))
     flow.add("lost", "QwenKernelStatus", after=["load", 0])
     result = run("exact", flow)
-    assert result.status("status") | {"node": "sampler"} == statuses(result)["sampler"]
+    assert result.status("status") | {"node": "sampler"} == result.status("save")
     assert (result.status("lost")["verdict"], "no sampler" in result.status("lost")["notes"][0]) == ("unknown", True)
     with pytest.raises(PromptError, match="Connect a latent or an image to after"):
         run("exact", {"status": {"class_type": "QwenKernelStatus", "inputs": {}}})
@@ -207,7 +236,7 @@ def test_a_model_that_cannot_be_copied_runs_on_stock_and_says_why(run):
     flow.saved(flow.sampled(flow.add("swap", "BlockSwap", model=flow.model)))
     stock, ours = run("off", flow), run("exact", flow)
     (status,) = statuses(ours).values()
-    assert (bits(ours), status["verdict"]) == (bits(stock), "not sped up")
+    assert (bits(ours), status["verdict"], status["node"]) == (bits(stock), "not sped up", "sampler")
     assert ("block swap" in status["summary"], status["advice"]) == (True, "Put Qwen Speed Mode before that node.")
 
 
@@ -245,7 +274,7 @@ def test_an_invalid_prompt_is_refused_as_it_is_without_the_switch(run):
     assert "no class_type" in refusal("fast", {"1": {}})
 
 
-def test_a_setting_that_is_no_mode_counts_as_off_and_is_named(run, narrow_server):
+def test_a_setting_that_is_no_mode_counts_as_off_and_is_named(run, prompt_of, narrow_server):
     flow = Flow().inspected()
     assert prompt_of(run("turbo", flow)) == flow
     assert "the setting QwenFast.Mode is 'turbo', so it counts as off" in narrow_server.log_text()
