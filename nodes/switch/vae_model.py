@@ -23,7 +23,16 @@ def model_for_vae(prompt: Prompt, node: str) -> Link | None:
     (origin,) = origins
     # A model that waits for some VAE may wait for this one.
     waits = any(_links_of(prompt, each, "VAE") for each in {origin.node, *prompt.upstream(origin.node)})
-    return None if waits else origin
+    return None if waits or _is_needed_without(prompt, node, origin.node) else origin
+
+
+def _is_needed_without(prompt: Prompt, node: str, model: str) -> bool:
+    """An output that does without the model must not come to load it, or to fail with it."""
+    for output in prompt.outputs():
+        for needed in ({output, *prompt.upstream(output)}, prompt.used_by([output])):
+            if node in needed and model not in needed:
+                return True
+    return False
 
 
 def _nearest_models(prompt: Prompt, start: str, neighbours: Callable[[str], Iterable[str]]) -> set[Link]:

@@ -213,6 +213,14 @@ def test_of_two_loaders_behind_a_lazy_switch_only_one_runs(run):
     assert "unused" not in {event["data"]["node"] for event in result.events if event["type"] == "executing"}
 
 
+def test_an_output_that_needs_no_model_does_not_fail_with_its_loader(run):
+    flow = Flow("not wanted")
+    flow.sink(flow.sampled(flow.model))
+    flow.add("preview", "PreviewImage", images=flow.add("decode", "VAEDecode", samples=flow.start, vae=flow.vae))
+    del flow[flow.model[0]]["inputs"]["unet_name"]
+    assert list(run("fast", flow).outputs) == ["preview"]
+
+
 def test_the_status_follows_an_image_that_was_worked_on(run):
     flow = Flow()
     flow.saved(flow.sampled(flow.model))
