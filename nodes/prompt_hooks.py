@@ -63,14 +63,15 @@ def _keep_prompt(request: dict[str, Any]) -> dict[str, Any]:
     from . import history
 
     if _is_well_formed(request) and history.needs_keeping(request["prompt"]):
-        request = request | {"prompt_id": request.get("prompt_id") or str(uuid.uuid4())}
+        if request.get("prompt_id") is None:
+            request = request | {"prompt_id": str(uuid.uuid4())}
         history.keep(str(request["prompt_id"]), request["prompt"])
     return request
 
 
-def _is_well_formed(request: dict[str, Any]) -> bool:
+def _is_well_formed(request: object) -> bool:
     """ComfyUI refuses any other, and says why."""
-    nodes = request.get("prompt")
+    nodes = request.get("prompt") if isinstance(request, dict) else None
     return isinstance(nodes, dict) and all(
         isinstance(node, dict) and isinstance(node.get("class_type"), str) and isinstance(node.get("inputs"), dict)
         for node in nodes.values()

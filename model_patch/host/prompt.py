@@ -108,6 +108,13 @@ class Prompt:
     def upstream(self, node: str) -> set[str]:
         return reached(self._all_before(node), self._all_before)
 
+    def has_cycle(self) -> bool:
+        try:
+            graphlib.TopologicalSorter(self.consumers).prepare()
+        except graphlib.CycleError:
+            return True
+        return False
+
     def used_by(self, nodes: Iterable[str]) -> set[str]:
         """The nodes, and those that had a part in their results."""
         return reached(nodes, lambda node: self.used_sources(node).values())

@@ -28,6 +28,8 @@ def with_switch(nodes: Nodes, mode: str) -> Nodes:
     prompt = Prompt.of(nodes)
     if not any(prompt.input_type(node, name) == "MODEL" for node in prompt.consumers for name in prompt.links(node)):
         return nodes
+    if prompt.has_cycle():  # ComfyUI would name the inserted nodes in its refusal
+        return nodes
     changed = dict(nodes)
     for each in _switched(prompt):
         node = _id_of(each)

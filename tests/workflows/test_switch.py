@@ -282,6 +282,28 @@ def test_an_invalid_prompt_is_refused_as_it_is_without_the_switch(run):
     assert "no class_type" in refusal("fast", {"1": {}})
 
 
+def test_a_cycle_is_refused_in_the_prompt_s_own_nodes(run):
+    flow = Flow()
+    flow.saved(flow.sampled(flow.model))
+    flow["sampler"]["inputs"]["model"] = flow.add(
+        "if", "ComfySwitchNode", switch=True, on_true=["if too", 0], on_false=flow.model
+    )
+    flow.add("if too", "ComfySwitchNode", switch=True, on_true=["sampler", 0], on_false=flow.model)
+    with pytest.raises(PromptError, match="Dependency cycle detected") as error:
+        run("fast", flow)
+    assert "QwenFastSwitch" not in str(error.value)
+
+
+def test_a_malformed_request_is_comfyui_s_to_refuse(client, narrow_server):
+    flow = Flow()
+    flow.saved(flow.sampled(flow.speed_mode(flow.model, "exact")))
+    with pytest.raises(PromptError, match="invalid_prompt_id"):
+        client.post("/prompt", {"prompt": flow, "prompt_id": ""})
+    with pytest.raises(PromptError, match="no_prompt"):
+        client.post("/prompt", [])
+    assert "on_prompt_handler" not in narrow_server.log_text()
+
+
 def test_a_setting_that_is_no_mode_counts_as_off_and_is_named(run, prompt_of, narrow_server):
     flow = Flow().inspected()
     assert prompt_of(run("turbo", flow)) == flow
