@@ -23,11 +23,13 @@ async def remember_request(request: Any, handler: Callable[[Any], Awaitable[Any]
 
 
 def mode(server: Any) -> str:
-    request = _request.get()
-    try:
-        chosen = None if request is None else server.user_manager.settings.get_settings(request).get(NAME)
-    except web.HTTPUnauthorized:  # no such user, and so no settings
+    if (request := _request.get()) is None:
         return "off"
+    try:
+        server.user_manager.get_request_user_id(request)
+    except KeyError:  # no such user; asking for their settings would log an error
+        return "off"
+    chosen = server.user_manager.settings.get_settings(request).get(NAME)
     if chosen is None or chosen in MODES:
         return chosen or "off"
     LOG.warning(

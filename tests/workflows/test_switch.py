@@ -2,10 +2,12 @@
 
 import itertools
 import json
+import urllib.request
 
 import pytest
 from PIL import Image
 
+from qwen_fast.tools.server import Server
 from qwen_fast.tools.server.client import PromptError
 from qwen_fast.tools.server.workflow import Workflow
 
@@ -308,3 +310,26 @@ def test_a_setting_that_is_no_mode_counts_as_off_and_is_named(run, prompt_of, na
     flow = Flow().inspected()
     assert prompt_of(run("turbo", flow)) == flow
     assert "the setting QwenFast.Mode is 'turbo', so it counts as off" in narrow_server.log_text()
+
+
+def test_each_user_has_their_own_setting_and_nobody_has_none(narrow_server):
+    """With no cache, as ComfyUI then asks the inserted nodes for no fingerprint."""
+    server = Server(flags=["--multi-user", "--cache-none"])
+    loaders = "custom_nodes/narrow_loaders.py"
+    (server.base / loaders).symlink_to((narrow_server.base / loaders).resolve())
+    flow = Flow()
+    flow.inspected().saved(flow.sampled(flow.model))
+    with server:
+        client, user = server.client, server.client.post("/users", {"username": "Ada"})
+
+        def post_as_user(path, body):
+            request = urllib.request.Request(server.url + path, json.dumps(body).encode(), {"comfy-user": user})
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+                return json.loads(response.read() or "null")
+
+        post_as_user("/settings/QwenFast.Mode", "exact")
+        theirs = post_as_user("/prompt", {"prompt": flow})["prompt_id"]
+        assert client.run(flow).outputs["inspect"]["modes"] == [None] * 3
+        outputs = client.history(theirs)["outputs"]
+        assert (outputs["inspect"]["modes"], outputs["save"]["qwen_fast"][0]["mode"]) == (["exact"] * 3, "exact")
+        assert "User settings not found" not in server.log_text()
