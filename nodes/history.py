@@ -6,15 +6,15 @@ from typing import Any
 
 from ..model_patch.host.prompt import Nodes, Prompt
 from ..model_patch.report import records, speed_mode
-from ..model_patch.report.recent import Recent
 from . import compare, report
 from .switch.rewrite import without_switch
 
 Entry = dict[str, Any]  # of /history
 LOOK_BACK = 10  # prompts, for a node that has no report in the latest
+ARRIVING = 8  # prompts that may be in validation, and so in no queue yet
 QWEN_IMAGE = re.compile(r"qwen[-_ ]?image", re.IGNORECASE)
 
-_prompts = Recent[str, Nodes]()
+_prompts: dict[str, Nodes] = {}
 
 
 def needs_keeping(nodes: Nodes) -> bool:
@@ -23,7 +23,15 @@ def needs_keeping(nodes: Nodes) -> bool:
 
 def keep(prompt_id: str, nodes: Nodes) -> None:
     """ComfyUI writes fingerprints, which signatures need, into this very object. Its history has an earlier copy."""
-    _prompts.put(prompt_id, nodes)
+    _prompts[prompt_id] = nodes
+
+
+def forget_dropped(queue: Any) -> None:
+    """A prompt can hold whole pictures, so none is kept that ComfyUI has refused, or cleared from its history."""
+    if older := list(_prompts)[:-ARRIVING]:
+        queued = {item[1] for items in queue.get_current_queue_volatile() for item in items}
+        for prompt_id in set(older) - queued - queue.get_history(map_function=bool).keys():
+            del _prompts[prompt_id]
 
 
 def reports(entries: list[Entry]) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def add() -> None:
 
         server.app.middlewares.extend([setting.remember_request, web.middleware(_history_as_sent)])
         server.add_on_prompt_handler(partial(_apply_switch, server))
-    server.add_on_prompt_handler(_keep_prompt)
+    server.add_on_prompt_handler(partial(_keep_prompt, server))
 
 
 def _apply_switch(server: Any, request: dict[str, Any]) -> dict[str, Any]:
@@ -58,10 +58,11 @@ async def _history_as_sent(request: Any, handler: Callable[[Any], Awaitable[Any]
     return response
 
 
-def _keep_prompt(request: dict[str, Any]) -> dict[str, Any]:
+def _keep_prompt(server: Any, request: dict[str, Any]) -> dict[str, Any]:
     """The server would choose the id only after its handlers."""
     from . import history
 
+    history.forget_dropped(server.prompt_queue)
     if _is_well_formed(request) and history.needs_keeping(request["prompt"]):
         if request.get("prompt_id") is None:
             request = request | {"prompt_id": str(uuid.uuid4())}
