@@ -11,7 +11,18 @@ function storageKey() {
   return `QwenFast.Prompts ${app.extensionManager?.workflow?.activeWorkflow?.path} ${rootGraph()?.id}`;
 }
 
-const promptsUnder = (key) => JSON.parse(sessionStorage.getItem(key)) ?? [];
+const unstored = new Map();
+const promptsUnder = (key) => unstored.get(key) ?? JSON.parse(sessionStorage.getItem(key)) ?? [];
+
+/** The storage may be full. The prompt is in the queue by now, so that must not look like its failure. */
+function store(key, prompts) {
+  try {
+    sessionStorage.setItem(key, JSON.stringify(prompts));
+    unstored.delete(key);
+  } catch {
+    unstored.set(key, prompts);
+  }
+}
 
 export const rootGraph = () => app.rootGraph ?? app.graph;
 export const isOwnPrompt = (id) => promptsUnder(storageKey()).includes(id);
@@ -22,7 +33,7 @@ export function rememberPrompts(onQueued) {
   api.queuePrompt = async function (...args) {
     const key = storageKey();
     const reply = await queuePrompt.apply(this, args);
-    sessionStorage.setItem(key, JSON.stringify([...promptsUnder(key), reply.prompt_id].slice(-REMEMBERED)));
+    store(key, [...promptsUnder(key), reply.prompt_id].slice(-REMEMBERED));
     onQueued();
     return reply;
   };

@@ -205,6 +205,25 @@ class TestTheFootOfSpeedMode:
         editor.panel("QwenSpeedMode").get_by_text("Not used: no sampler took its model.").first.wait_for()
 
 
+def test_a_full_storage_costs_neither_the_prompt_nor_its_report(editor):
+    open_small(editor, EXAMPLE)
+    editor.page.evaluate(
+        """() => {
+            let filler = "";
+            for (let size = 2 ** 24; size >= 1; size /= 2)
+                try {
+                    sessionStorage.setItem("filler", filler + "x".repeat(size));
+                    filler += "x".repeat(size);
+                } catch {}
+        }"""
+    )
+    try:
+        assert editor.run() == "success"
+        assert editor.read("QwenSpeedMode").startswith("fast · ")
+    finally:
+        editor.page.evaluate('sessionStorage.removeItem("filler")')
+
+
 def runnable(prompt, known):
     """In a small size. One template also asks online services and another model, and loses those branches."""
 
