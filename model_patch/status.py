@@ -115,7 +115,8 @@ def of_sampler(model: Patcher, sampled: bool) -> Status:
 def of_switch(here: Caller) -> list[Status]:
     """Each run on the way to that node that the switch gave its mode, with the id of its sampler."""
     prompt, statuses = here.prompt, []
-    for node in sorted(prompt.used_by([here.node])):
+    ran = prompt.used_by([here.node]) & records.runs_in(prompt.id).keys()
+    for node in sorted(ran | prompt.surely_used_by(here.node)):
         runs = () if prompt.class_name(node) == records.SWITCH else records.runs_of(prompt, node)
         statuses += [_with_vae(run.status | {"node": node}, here) for run in runs if run.by_switch]
     return statuses

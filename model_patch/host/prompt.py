@@ -74,15 +74,13 @@ class Prompt:
     def used_sources(self, node: str) -> dict[str, str]:
         """Without the branch that ComfyUI's own lazy switch leaves out, where the prompt says which that is."""
         sources = self.sources(node)
-        if self.class_name(node) == "ComfySwitchNode" and isinstance(on := self._constant(node, "switch"), bool):
+        if (on := self._switch_position(node)) is not None:
             sources.pop("on_false" if on else "on_true", None)
         return sources
 
     def declared_types(self, node: str, kind: str) -> dict[str, str]:
         """The types of the inputs that are `required` or `optional`."""
-        if (name := self.class_name(node)) not in self._declared:
-            self._declared[name] = getattr(self._class(node), "INPUT_TYPES", dict)()
-        return {socket: _type_name(declared[0]) for socket, declared in self._declared[name].get(kind, {}).items()}
+        return {socket: _type_name(declared[0]) for socket, declared in self._declarations(node, kind).items()}
 
     def input_type(self, node: str, name: str) -> str:
         return (self.declared_types(node, "required") | self.declared_types(node, "optional")).get(name, "*")
@@ -119,6 +117,21 @@ class Prompt:
         """The nodes, and those that had a part in their results."""
         return reached(nodes, lambda node: self.used_sources(node).values())
 
+    def surely_used_by(self, node: str) -> set[str]:
+        """Without what lies behind a lazy input of which the prompt does not say whether it is taken."""
+
+        def sure_sources(later: str) -> list[str]:
+            declared = self._declarations(later, "required") | self._declarations(later, "optional")
+            lazy = {
+                name
+                for name, (_, *rest) in declared.items()
+                if rest and isinstance(rest[0], dict) and rest[0].get("lazy")
+            }
+            unsure = lazy if self._switch_position(later) is None else ()
+            return [source for name, source in self.used_sources(later).items() if name not in unsure]
+
+        return reached([node], sure_sources)
+
     def with_parents(self, node: str | None) -> Iterator[str]:
         """The node, and those that expanded into it."""
         while node is not None:
@@ -137,6 +150,15 @@ class Prompt:
 
     def _class(self, node: str) -> Any:
         return sys.modules["nodes"].NODE_CLASS_MAPPINGS.get(self.class_name(node))
+
+    def _declarations(self, node: str, kind: str) -> dict[str, Any]:
+        if (name := self.class_name(node)) not in self._declared:
+            self._declared[name] = getattr(self._class(node), "INPUT_TYPES", dict)()
+        return dict(self._declared[name].get(kind, {}))
+
+    def _switch_position(self, node: str) -> bool | None:
+        on = self._constant(node, "switch") if self.class_name(node) == "ComfySwitchNode" else None
+        return on if isinstance(on, bool) else None
 
     def _constant(self, node: str, name: str) -> Any:
         source = self.sources(node).get(name)

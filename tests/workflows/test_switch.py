@@ -195,6 +195,16 @@ def test_of_two_samplers_behind_a_lazy_switch_only_the_one_that_ran_is_reported(
         assert_exact_on_our_block(run, flow, (sampler,))
 
 
+def test_an_earlier_run_of_a_branch_that_is_now_left_out_is_not_reported(run):
+    flow = Flow()
+    other = flow.add("other", "UNETLoader", unet_name="another family", weight_dtype="default")
+    branches = {"on_true": flow.sampled(flow.model), "on_false": flow.sampled(other, "on stock")}
+    for on, samplers in ((True, ["sampler"]), (False, [])):
+        computed = flow.add("on", "StringContains", string=str(on), substring="True", case_sensitive=True)
+        flow.saved(flow.add("if", "ComfySwitchNode", switch=computed, **branches))
+        assert list(statuses(run("exact", flow))) == samplers
+
+
 @pytest.mark.parametrize(
     ("second", "samplers"), [("qwen_image_2512", ("first", "second")), ("another family", ("first",))]
 )
