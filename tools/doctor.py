@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from .host import ToolError, start_host
+from .host import ToolError, nvidia_card_is_there, start_host
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Succeeds whenever there is a report: a fallback is a finding."""
+    """Fails if the kernels cannot run on an NVIDIA card that is there. Without one, a fallback is to be expected."""
     if options.comfyui is not None:
         os.environ["COMFYUI_PATH"] = str(options.comfyui)
     try:
@@ -29,4 +29,7 @@ def run(options: argparse.Namespace) -> int:
 
     found = diagnosis.diagnose(probe=not options.no_probe)
     print(json.dumps(found, indent=2) if options.json else diagnosis.as_text(found))
+    falls_back = any(feature["state"] == "fallback" for feature in found["features"].values())
+    if falls_back and nvidia_card_is_there():
+        raise ToolError("This machine has an NVIDIA card, and the kernels cannot run on it.")
     return 0

@@ -67,7 +67,12 @@ def _torch_build() -> dict[str, Any]:
 
 @functools.cache
 def has_nvidia_gpu() -> bool:
-    if not _torch_build().get("cuda") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    """One that this PyTorch is built for."""
+    return bool(_torch_build().get("cuda")) and nvidia_card_is_there()
+
+
+def nvidia_card_is_there() -> bool:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     try:
         return "GPU " in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout
