@@ -11,7 +11,7 @@ from qwen_fast.tools.checkout import ROOT
 
 # A part may import those on earlier lines, and none on its own line.
 LEVELS = """
-kernels model_patch.settings
+api_workflows kernels model_patch.settings
 model_patch.host
 model_patch.report model_patch.support model_patch.loading
 model_patch.graphs model_patch.diagnosis
@@ -33,7 +33,8 @@ tools.bench_example tools.binaries tools.demo tools.doctor tools.install tools.s
 tools.cli
 """
 LEVEL = {part: level for level, line in enumerate(LEVELS.splitlines()) for part in line.split()}
-FILES = [file for folder in ("kernels", "model_patch", "nodes", "tools") for file in (ROOT / folder).rglob("*.py")]
+FOLDERS = ("api_workflows", "kernels", "model_patch", "nodes", "tools")
+FILES = [file for folder in FOLDERS for file in (ROOT / folder).rglob("*.py")]
 TREES = {".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_text("utf-8")) for file in FILES}
 COMFYUI = ("comfy", "comfy_aimdo", "comfy_kitchen", "comfy_api", "nodes", "folder_paths", "server")
 NOT_COMFYUIS = {"_replace", "_fields", "_asdict", "_C", "_addmm_activation", "_cuda_endAllocateToPool"}

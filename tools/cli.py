@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from ..api_workflows.client import ClientError
 from . import demo, doctor, install
 from .bench import command as bench
 from .bench_example import command as bench_example
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         return int(COMMANDS[options.command].run(options))
-    except (ToolError, OSError) as error:
+    except (ToolError, ClientError, OSError) as error:
         print(f"qwen-fast: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -13,6 +13,7 @@ import torch
 from comfy_aimdo import model_vbar
 from PIL import Image
 
+from qwen_fast.api_workflows.client import Result, ServerError
 from qwen_fast.tools import cli
 from qwen_fast.tools.bench import card
 from qwen_fast.tools.bench.workflows import contenders, files, graph, pictures, prompts, servers
@@ -23,7 +24,6 @@ from qwen_fast.tools.host import GIB, ToolError, comfyui_path
 from qwen_fast.tools.seeded.qwen_image21.files import write_lora_file21, write_model_file21
 from qwen_fast.tools.seeded.vae import write_vae_file, write_vae_file21
 from qwen_fast.tools.server import Server, address_range, examples
-from qwen_fast.tools.server.client import Result, ServerError
 from qwen_fast.tools.server.workflow import Workflow
 
 SAMPLING = sorted(file.stem for file in (ROOT / "api_workflows").glob("*.json") if file.stem != examples.COMPARISON)

@@ -13,10 +13,10 @@ import pytest
 import tomllib
 
 import qwen_fast
+from qwen_fast.api_workflows.client import PromptError
 from qwen_fast.tools import cli, install
 from qwen_fast.tools.checkout import ROOT, python_command
 from qwen_fast.tools.server import Server, examples
-from qwen_fast.tools.server.client import PromptError
 from qwen_fast.tools.server.workflow import Workflow
 
 HEAVY = ("torch", "numpy", "PIL", "psutil", "comfy")

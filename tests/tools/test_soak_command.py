@@ -1,7 +1,7 @@
 import pytest
 
+from qwen_fast.api_workflows.client import Result
 from qwen_fast.tools import cli
-from qwen_fast.tools.server.client import Result
 from qwen_fast.tools.soak import command as soak
 from qwen_fast.tools.soak.plan import LORAS, MODES, UPSETS, plan_laps, plan_upsets
 

@@ -1,7 +1,6 @@
 """The client example and the status route, as an API user meets them."""
 
 import json
-import runpy
 import signal
 import subprocess
 import sys
@@ -9,9 +8,9 @@ import sys
 import pytest
 from PIL import Image
 
+from qwen_fast.api_workflows.client import PromptError, WorkflowError, image_loaders, set_prompt, set_seed
 from qwen_fast.tools.checkout import ROOT
 from qwen_fast.tools.server import examples
-from qwen_fast.tools.server.client import PromptError
 from qwen_fast.tools.server.workflow import Workflow
 
 CLIENT = [sys.executable, ROOT / "api_workflows" / "client.py"]
@@ -53,9 +52,61 @@ def test_the_client_says_why_a_workflow_was_refused(submit, workflow, client):
     assert done.returncode == 1
     assert "absent.safetensors" in done.stderr
     assert "Traceback" not in done.stderr
-    client.run(
-        {"wait": {"class_type": "PreviewAny", "inputs": {"source": "done"}}}
-    )  # waits for the valid part, which ComfyUI runs
+    assert client.get("/queue") == {"queue_running": [], "queue_pending": []}  # ComfyUI had queued the valid part
+
+
+def test_each_image_goes_to_its_node_and_no_saved_picture_is_overwritten(submit, client, tmp_path):
+    flow = Workflow()
+    second, first = (flow.add(node, "LoadImage", image="absent.png") for node in ("second", "first"))
+    for node, picture in (("a", second), ("b", first)):
+        flow.add(node, "SaveImage", images=picture, filename_prefix=f"{tmp_path.name}{node}/same")
+    options = []
+    for colour in ("red", "blue"):
+        (tmp_path / colour).mkdir()
+        Image.new("RGB", (8, 8), colour).save(tmp_path / colour / "我的 fox.png")
+        options += ["--image", f"{colour}/我的 fox.png"]
+    done = submit(flow, *options)
+    assert done.returncode == 0, done.stderr
+    saved = {file.name: Image.open(file).getpixel((0, 0)) for file in (tmp_path / "output").iterdir()}
+    assert saved.keys() == {"same_00001_.png", "same_00001_ (2).png"}
+    assert set(saved.values()) == {(255, 0, 0), (0, 0, 255)}
+
+
+def test_images_are_counted_as_the_encode_node_counts_them():
+    example = examples.load(examples.EDIT_21)
+    assert image_loaders(dict(reversed(example.items()))) == image_loaders(example) == ["6", "7"]
+
+
+@pytest.mark.parametrize("name", [examples.LIGHTNING, examples.EDIT, examples.EDIT_21, examples.TURBO_EDIT_21])
+def test_without_titles_the_prompt_replaces_the_positive_text_alone(name):
+    def untitled(workflow):
+        return {key: {"class_type": node["class_type"], "inputs": node["inputs"]} for key, node in workflow.items()}
+
+    flow = untitled(examples.load(name))
+    set_prompt(flow, "A fox")
+    assert flow == untitled(examples.with_prompt(examples.load(name), "A fox"))
+
+
+def test_the_prompt_reaches_both_sides_of_the_switch_in_the_21_templates():
+    flow = Workflow()
+    clip = flow.add("clip", "CLIPLoader")
+    rewritten = flow.add("rewriter", "TextGenerate", clip=clip, prompt="A cat", system_prompt="Rewrite it.")
+    chosen = flow.add("switch", "ComfySwitchNode", switch=True, on_false="A cat", on_true=rewritten)
+    shown = flow.add("shown", "PreviewAny", source=chosen)
+    flow.add("encode", "TextEncodeQwenImage21", clip=clip, prompt=shown, negative_prompt="blur")
+    flow.sample(flow.load("model"), positive=["encode", 0], negative=["encode", 1])
+    expected = json.loads(json.dumps(flow).replace("A cat", "A fox"))
+    set_prompt(flow, "A fox")
+    assert flow == expected
+
+
+def test_the_prompt_does_not_guess_between_two_texts():
+    flow = Workflow()
+    left, right = (flow.add(text, "CLIPTextEncode", clip=flow.add("clip", "CLIPLoader"), text=text) for text in "ab")
+    both = flow.add("both", "ConditioningCombine", conditioning_1=left, conditioning_2=right)
+    flow.sample(flow.load("model"), positive=both)
+    with pytest.raises(WorkflowError, match="found 2 texts"):
+        set_prompt(flow, "A fox")
 
 
 @pytest.mark.parametrize(
@@ -74,7 +125,7 @@ def test_the_seed_reaches_each_kind_of_sampler(client, class_type, name):
     flow.add("choice", "KSamplerSelect", sampler_name="euler")
     flow.conditioning("text", tokens=6, seed=3)
     flow.add("sampler", class_type, **inputs)
-    runpy.run_path(str(CLIENT[1]))["set_seed"](flow, 41)
+    set_seed(flow, 41)
     assert flow["sampler"]["inputs"] == inputs | {name: 41}
     assert flow["text"]["inputs"]["seed"] == 3
 
@@ -92,6 +143,8 @@ def test_the_client_takes_what_windows_writes_and_a_bare_address(submit, server,
         ({"nodes": [], "links": [], "version": 0.4}, [], "Export (API)"),
         ([], [], "API format"),
         (ECHO, ["--prompt", "A fox"], 'title "Prompt"'),
+        (ECHO, ["--image", "fox.png"], "needs a Load Image node"),
+        ({"1": {"class_type": "Absent", "inputs": {}}}, [], "'Absent' not found"),
         (ECHO, ["--seed", "1"], "--seed needs a sampler"),
         (ECHO, ["--server", "127.0.0.1:port"], "not a valid address"),
     ],

@@ -8,8 +8,8 @@ import torch
 from comparing import assert_matches
 from sparse_checkpoints import hole, qwen_weights, write_file, write_folder
 
+from qwen_fast.api_workflows.client import PromptError
 from qwen_fast.tools.seeded import write_lora_file
-from qwen_fast.tools.server.client import PromptError
 from qwen_fast.tools.server.workflow import Workflow
 
 FEATURES = ("text_qkv", "norm_modulate", "qk_norm_rope", "residual_gate", "cuda_graph")

@@ -8,13 +8,13 @@ import pytest
 from models21 import needs_host_21
 from PIL import Image
 
+from qwen_fast.api_workflows.client import PromptError
 from qwen_fast.tools.seeded import write_vae_file
 from qwen_fast.tools.seeded.qwen3_vl import MODEL_TYPE, vision_config, write_qwen3_vl_file
 from qwen_fast.tools.seeded.qwen_image21.files import write_model_file21
 from qwen_fast.tools.seeded.text_encoder import Size
 from qwen_fast.tools.seeded.vae import write_vae_file21
 from qwen_fast.tools.server import Server, examples
-from qwen_fast.tools.server.client import PromptError
 
 pytestmark = needs_host_21
 STEPS = {examples.TEXT_TO_IMAGE_21: 25, examples.EDIT_21: 25, examples.TURBO_EDIT_21: 8}

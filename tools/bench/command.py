@@ -6,10 +6,10 @@ import json
 import shlex
 from pathlib import Path
 
+from ...api_workflows.client import DEFAULT_TIMEOUT
 from ..arguments import count, picture_side, positive, several_of, vram_sizes
 from ..host import ToolError
 from ..recipe import FORMATS, FULL_BLOCKS, GGUF_FORMATS, KITCHEN_FORMATS
-from ..server.client import DEFAULT_TIMEOUT
 from .in_host import measure_in_host
 from .plan import COLUMNS, FLOOR, JOBS, Row
 from .runner import Bench

@@ -9,10 +9,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...api_workflows.client import DEFAULT_TIMEOUT, Result, ServerError
 from ..host import GIB, gguf_loader_path
 from ..recipe import FULL_BLOCKS
 from ..server import Server
-from ..server.client import DEFAULT_TIMEOUT, Result, ServerError
 from ..server.workflow import Link, Workflow
 from .plan import COLUMNS, FLOOR, JOBS, Job, Row, add_sampling, add_speed_up, add_weights, new_lengths
 from .report import Record, Report

@@ -10,11 +10,11 @@ from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 
+from ...api_workflows.client import PromptError, Result
 from ..arguments import picture_side, positive, several_of, several_positive
 from ..host import SHARED_MEMORY, ToolError, shared_memory_holds, start_host
 from ..recipe import FULL_BLOCKS, LORA_RANK
 from ..server import Server, examples
-from ..server.client import PromptError, Result
 from ..server.examples import Json
 from . import table
 

@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ...api_workflows.client import Result
 from ..host import ToolError
 from ..server import Server, examples
-from ..server.client import Result
 from ..server.examples import Json
 from ..server.workflow import Workflow
 

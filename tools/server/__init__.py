@@ -1,4 +1,4 @@
-"""A private ComfyUI server for the commands and the tests: its process, a client, workflows and helper nodes."""
+"""A private ComfyUI server for the commands and the tests: its process, workflows and helper nodes."""
 
 from .process import Server
 

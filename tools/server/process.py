@@ -10,15 +10,15 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ...api_workflows.client import Client, ServerError
 from ..checkout import ROOT
 from ..host import LAUNCH_ENVIRONMENT, comfyui_path, device_flags, gguf_loader_path
-from .client import Client, ServerError
 
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT = 300
 KERNEL_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 # A second custom node whose modules are those of tools/, so that the pack itself never imports the helpers.
-HELPER_PACKAGE = f"__path__ = [{str(ROOT / 'tools')!r}]\nfrom .server.helper_nodes import comfy_entrypoint\n"
+HELPER_PACKAGE = f"__path__ = [{str(ROOT)!r}]\nfrom .tools.server.helper_nodes import comfy_entrypoint\n"
 GGUF_PACKAGE = f"__path__ = [{str(ROOT)!r}]\nfrom .tools.seeded.gguf_loader import NODE_CLASS_MAPPINGS\n"
 
 

@@ -9,11 +9,11 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
+from ...api_workflows.client import Client, Result
 from ..arguments import picture_side, positive
 from ..host import ToolError
 from ..recipe import TEXT_QKV
 from ..server import Server
-from ..server.client import Client, Result
 from ..server.workflow import Workflow
 from .plan import STOCKS_BITS, Job, plan_laps, plan_upsets
 

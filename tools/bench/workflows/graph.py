@@ -1,50 +1,24 @@
 """Reads a workflow in API format, and finds its samplers and encode nodes by their inputs."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from ....api_workflows.client import Json, read_workflow, upstream
+from ....api_workflows.client import links as links
 from ...host import ToolError
-from ...server.examples import Json
 
 TEXT_INPUTS = ("text", "prompt")
 
 
 def read(path: Path) -> Json:
-    if not path.is_file():
-        raise ToolError(f"There is no file {path}.")
-    try:
-        content = json.loads(path.read_bytes())  # from bytes, a BOM and UTF-16 are understood
-    except ValueError as error:
-        raise ToolError(f"{path} is not valid JSON: {error}") from None
-    if isinstance(content, dict) and isinstance(content.get("nodes"), list):
-        raise ToolError(f"{path} is in the editor's format. Open it in ComfyUI, and choose File > Export (API).")
-    if isinstance(content, dict) and _is_workflow(content.get("prompt")):  # the body of a request to /prompt
-        content = content["prompt"]
-    if not _is_workflow(content):
-        raise ToolError(f"{path} is not a workflow in API format, in which each node has a class_type and inputs.")
-    for key, node in content.items():
-        for name, link in links(node).items():
-            if list(map(type, link)) != [str, int] or link[0] not in content:
-                raise ToolError(f"In {path}, the input {name} of node {key} is {link}, which leads to no node.")
-    if any(key in ancestors(content, key) for key in content):
+    workflow = read_workflow(path)
+    if any(key in ancestors(workflow, key) for key in workflow):
         raise ToolError(f"The links of {path} form a loop.")
-    return dict(content)
-
-
-def links(node: Json) -> dict[str, list[Any]]:
-    return {name: value for name, value in node["inputs"].items() if isinstance(value, list)}
+    return workflow
 
 
 def ancestors(workflow: Json, key: str) -> set[str]:
-    found: set[str] = set()
-    waiting = [key]
-    while waiting:
-        new = {source for source, _ in links(workflow[waiting.pop()]).values()} - found
-        found |= new
-        waiting += new
-    return found
+    return set(upstream(workflow, [source for source, _ in links(workflow[key]).values()], lambda _: True))
 
 
 def guiders(workflow: Json) -> list[str]:
@@ -89,10 +63,3 @@ def decoder(workflow: Json, sampler: str) -> str | None:
 
 def text_input(node: Json) -> str | None:
     return next((name for name in TEXT_INPUTS if name in node["inputs"]), None)
-
-
-def _is_workflow(content: object) -> bool:
-    def is_node(node: object) -> bool:
-        return isinstance(node, dict) and [type(node.get("class_type")), type(node.get("inputs"))] == [str, dict]
-
-    return isinstance(content, dict) and bool(content) and all(map(is_node, content.values()))

@@ -3,6 +3,7 @@
 import copy
 import random
 
+from ....api_workflows.client import IMAGE_LOADERS
 from ...server.examples import Json
 from . import graph
 
@@ -35,7 +36,7 @@ def numbered(workflow: Json, number: int) -> Json:
 
 def pictures(workflow: Json) -> dict[str, str]:
     """The file name in each Load Image node."""
-    loaders = {key: node for key, node in workflow.items() if node["class_type"] in ("LoadImage", "LoadImageMask")}
+    loaders = {key: node for key, node in workflow.items() if node["class_type"] in IMAGE_LOADERS}
     return {key: str(node["inputs"].get("image")) for key, node in loaders.items()}
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ....api_workflows.client import ClientError, PromptError, Result
 from ...host import GIB, ToolError
 from ...server import Server
-from ...server.client import PromptError, Result
 from ...server.examples import Json
 from . import files, pictures, prompts
 from .contenders import STOCK, for_contender
@@ -67,7 +67,7 @@ class Runner:
             if profile:
                 self._profile(server, job, contender, record)
         except Exception as error:
-            record["failed"] = str(error) if isinstance(error, ToolError) else repr(error)
+            record["failed"] = str(error) if isinstance(error, ToolError | ClientError) else repr(error)
             print(f"{self._report.title(record)} failed: {record['failed']}", flush=True)
             return not profile and isinstance(error, PromptError) and "CUDA" not in str(error)
         finally:
