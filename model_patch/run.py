@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.backend import Refusal
-from . import status
+from . import status, totals
 from .host import patchers
 from .host.sampling import is_cancel, wrap_forward
 from .host.steps import after_each_step
@@ -165,7 +165,9 @@ class Run:
             outcome = verdict.of_run(counted, self._report.speedup)
         else:
             outcome = verdict.of_stopped_run(counted, is_cancel(error))
-        status.publish(self._patcher, counted | outcome.as_status())
+        counted |= outcome.as_status()
+        status.publish(self._patcher, counted)
+        totals.count_run(counted)
         # ComfyUI may keep the wrappers a while, and they must not keep the model.
         self._runners.clear()
         self._prepared.clear()

@@ -30,11 +30,12 @@ def add() -> None:
 async def _status(_request: object) -> Any:
     from aiohttp import web
 
-    from ..model_patch import diagnosis
+    from ..model_patch import diagnosis, totals
 
     # The first call imports the kernels, which would hold up the server's progress messages.
     found = await asyncio.to_thread(diagnosis.diagnose, probe=False)
-    return web.json_response(found | {"text": diagnosis.as_text(found)}, headers={"Cache-Control": "no-store"})
+    found |= {"text": diagnosis.as_text(found), "counters": totals.read()}
+    return web.json_response(found, headers={"Cache-Control": "no-store"})
 
 
 def _files(folder: Path) -> Handler:

@@ -11,7 +11,7 @@ from qwen_fast.tools.checkout import ROOT
 
 # A part may import those on earlier lines, and none on its own line.
 LEVELS = """
-api_workflows kernels model_patch.settings
+api_workflows kernels model_patch.settings model_patch.totals
 model_patch.host
 model_patch.report model_patch.support model_patch.loading
 model_patch.graphs model_patch.diagnosis

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .. import totals
 from ..host import pages
 from ..host.pages import Pages
 
@@ -24,6 +25,7 @@ class Buffer:
         self._bytes: Tensor | None = None
         self.ready = 0  # bytes that may be touched now
         self.intact = 0  # bytes that the last `hold` found as they were left
+        totals.watch(self, device.type)
 
     @property
     def size(self) -> int:

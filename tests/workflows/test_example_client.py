@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from PIL import Image
@@ -197,7 +198,7 @@ def test_the_status_route_answers_during_a_run_and_only_reads(client, workflow, 
     try:
         client.wait_for_event(prompt, "progress")
         found = client.get("/qwen_fast/status")
-        assert client.get("/api/qwen_fast/status") == found
+        assert client.get("/api/qwen_fast/status").keys() == found.keys()
     finally:
         client.interrupt()
     assert client.wait(prompt).interrupted
@@ -206,3 +207,19 @@ def test_the_status_route_answers_during_a_run_and_only_reads(client, workflow, 
     assert found["versions"]["torch"] in found["text"]
     with pytest.raises(PromptError, match="405"):
         client.post("/qwen_fast/status", {})
+
+
+def test_the_status_route_counts_what_the_runs_report(client, workflow, on_gpu):
+    before = client.get("/qwen_fast/status")["counters"]
+    results = [client.run(examples.with_inputs(workflow, "QwenFastSampler", seed=seed)) for seed in (71, 72, 72)]
+    after = client.get("/qwen_fast/status")["counters"]
+    runs = [
+        result.status(examples.node_id(workflow, "QwenFastSampler")) for result in results[:2]
+    ]  # the third is cached
+    fell_back = Counter(name for run in runs for name, row in run["features"].items() if row["state"] == "fallback")
+    assert Counter(after["runs"]) - Counter(before["runs"]) == Counter(run["verdict"] for run in runs)
+    assert Counter(after["fallbacks"]) - Counter(before["fallbacks"]) == fell_back + Counter(vae=0 if on_gpu else 2)
+    assert bool(fell_back) != on_gpu
+    for name in ("captures", "replays"):
+        assert after[name] - before[name] == sum(run["graphs"][name] for run in runs)
+    assert (after["vram_bytes"] > 0) == on_gpu
