@@ -24,10 +24,11 @@ model_patch.run
 model_patch.attach
 model_patch.compare model_patch.switch
 nodes
-tools.checkout tools.recipe
+tools.checkout tools.ports tools.recipe
 tools.host tools.recipe21
-tools.arguments tools.seeded
-tools.server
+tools.arguments tools.seeded tools.worker
+tools.server tools.warm_up
+tools.serve
 tools.bench
 tools.bench_example tools.binaries tools.demo tools.doctor tools.install tools.soak
 tools.cli
@@ -74,6 +75,12 @@ def test_imports_point_one_way():
     pairs = {(part_of(module), part_of(other), module) for module in TREES for other in own_imports(module)}
     assert len(pairs) > 100
     assert [(module, low) for high, low, module in pairs if high != low and LEVEL[high] <= LEVEL[low]] == []
+
+
+def test_the_service_needs_no_development_tool():
+    service = {"tools.serve", "tools.warm_up", "tools.worker"}
+    used = {part_of(other) for module in TREES if part_of(module) in service for other in own_imports(module)}
+    assert used - service == {"api_workflows", "tools.arguments", "tools.checkout", "tools.host", "tools.ports"}
 
 
 def test_no_import_cycle():

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 
 from ..api_workflows.client import ClientError
-from . import demo, doctor, install
+from . import demo, doctor, install, warm_up
 from .bench import command as bench
 from .bench_example import command as bench_example
 from .binaries import command as binaries
 from .host import ToolError
+from .serve import command as serve
 from .soak import command as soak
 
 COMMANDS = {
@@ -21,6 +22,8 @@ COMMANDS = {
     "binaries": binaries,
     "doctor": doctor,
     "install": install,
+    "warm-up": warm_up,
+    "serve": serve,
 }
 
 

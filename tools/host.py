@@ -33,11 +33,12 @@ class ToolError(RuntimeError):
     """A failure whose message is all that the user needs."""
 
 
-def comfyui_path() -> Path:
-    """`$COMFYUI_PATH`, else the ComfyUI that has this pack in its `custom_nodes`, else the fetched test host."""
-    if chosen := os.environ.get("COMFYUI_PATH"):
+def comfyui_path(named: Path | None = None) -> Path:
+    """The named one, `$COMFYUI_PATH`, the fetched test host, or the one that has this pack in its `custom_nodes`."""
+    if chosen := named or os.environ.get("COMFYUI_PATH"):
         if not _is_comfyui(Path(chosen)):
-            raise ToolError(f"COMFYUI_PATH is {chosen}, which is not a ComfyUI folder: it needs main.py and comfy/.")
+            source = "--comfyui" if named else "COMFYUI_PATH"
+            raise ToolError(f"{source} is {chosen}, which is not a ComfyUI folder: it needs main.py and comfy/.")
         return Path(chosen).resolve()
     for candidate in (FETCHED_HOST, ROOT.parent.parent):
         if _is_comfyui(candidate):

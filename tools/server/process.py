@@ -2,7 +2,6 @@
 
 import importlib.util
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,8 +12,8 @@ from pathlib import Path
 from ...api_workflows.client import Client, ServerError
 from ..checkout import ROOT
 from ..host import LAUNCH_ENVIRONMENT, comfyui_path, device_flags, gguf_loader_path
+from ..ports import LOOPBACK, free_port, is_listening
 
-LOOPBACK = "127.0.0.1"
 START_TIMEOUT = 300
 KERNEL_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 # A second custom node whose modules are those of tools/, so that the pack itself never imports the helpers.
@@ -114,7 +113,7 @@ class Server:
 
     def _launch(self) -> None:
         self._client = None
-        self.port = _free_port()
+        self.port = free_port()
         self.url = f"http://{LOOPBACK}:{self.port}"
         command = [sys.executable, str(self._host / "main.py"), "--listen", LOOPBACK, "--port", str(self.port)]
         command += ["--disable-api-nodes", "--base-directory", str(self.base), "--database-url", "sqlite:///:memory:"]
@@ -135,14 +134,7 @@ class Server:
         deadline = time.monotonic() + START_TIMEOUT
         while time.monotonic() < deadline:
             self.check()
-            with socket.socket() as probe:
-                if probe.connect_ex((LOOPBACK, self.port)) == 0:
-                    return
+            if is_listening(self.port):
+                return
             time.sleep(0.05)
         raise self._failure(f"ComfyUI did not start in {START_TIMEOUT} s")
-
-
-def _free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind((LOOPBACK, 0))
-        return int(listener.getsockname()[1])

@@ -1,0 +1,1 @@
+"""`qwen-fast serve`. Routing, queueing, health checks and scaling are Ray Serve's."""
