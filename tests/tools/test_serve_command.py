@@ -216,9 +216,13 @@ def test_a_comfyui_that_dies_takes_only_its_own_request_along(service):
     assert [service.run(request(edit(), red))[0] for red in range(4)] == [200] * 4
 
 
-def test_stopping_leaves_no_process_and_no_folder(service):
+def test_stopping_answers_the_queue_and_leaves_no_process_and_no_folder(service):
     processes, folder = service.process.children(recursive=True), service.comfyuis()[0].folder.parent
-    service.process.terminate()
+    with ThreadPoolExecutor(6) as pool:
+        answers = [pool.submit(service.run, request(edit(60), red)) for red in range(6)]
+        next(as_completed(answers))
+        service.process.terminate()
+    assert [answer.result()[0] for answer in answers] == [200] * 6
     assert service.process.wait(240) == 143
     eventually(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes))
     assert not folder.exists()

@@ -2,11 +2,13 @@
 
 import argparse
 import os
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import ray
 from ray import serve
+from ray.serve.handle import DeploymentHandle
 
 from ..host import ToolError
 from ..worker import Job, Setup
@@ -21,7 +23,7 @@ SPARE = 64  # places at the gateway for refusals and the status
 
 @contextmanager
 def deployed(setup: Setup, jobs: Mapping[str, Job], options: argparse.Namespace) -> Iterator[int]:
-    """Enters once the replicas are warm, and gives their number."""
+    """Enters once the replicas are warm, and gives their number. Leaving waits for the requests that are under way."""
     cards = 0 if "--cpu" in setup.flags else int(ray.cluster_resources().get("GPU", 0))
     least = options.replicas or cards or 1
     most = options.max_replicas or least
@@ -44,14 +46,22 @@ def deployed(setup: Setup, jobs: Mapping[str, Job], options: argparse.Namespace)
         Gateway,
         ray_actor_options={"num_cpus": 0},
         max_ongoing_requests=limits.queue + SPARE,
-        graceful_shutdown_timeout_s=options.timeout,
     ).bind(replicas, limits)
-    serve.start(proxy_location="HeadOnly", http_options={"host": options.listen, "port": options.port})
     try:
-        try:
-            serve.run(gateway, name=NAME)
-        except RuntimeError as error:  # it ends with what the replica raised
-            raise ToolError(f"The service did not start. {error}") from None
+        serve.start(proxy_location="HeadOnly", http_options={"host": options.listen, "port": options.port})
+    except RuntimeError as error:  # such as a port that is taken; the cause follows Ray's traceback
+        raise ToolError(f"Ray Serve did not start. {str(error).strip().splitlines()[-1]}") from None
+    with ExitStack() as stopping:
+        stopping.callback(serve.delete, NAME)
+        handle = _run(gateway)
+        stopping.callback(lambda: handle.drain.remote().result())
         yield least
-    finally:
-        serve.delete(NAME)
+
+
+def _run(application: serve.Application) -> DeploymentHandle[Gateway]:
+    try:
+        return serve.run(application, name=NAME)
+    except RuntimeError as error:
+        message = serve.status().applications[NAME].deployments[Replica.__name__].message
+        cause = re.split(r"\w+\.(?:Tool|Server)Error: ", message)[-1]  # what follows Ray's traceback
+        raise ToolError(f"A replica did not start. {cause.strip() or error}") from None

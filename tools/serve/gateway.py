@@ -29,6 +29,7 @@ class Gateway:
     def __init__(self, replicas: DeploymentHandle[Replica], limits: Limits) -> None:
         self._replicas, self._limits = replicas, limits
         self._places = asyncio.Semaphore(limits.queue)  # a burst can overrun Ray's own `max_queued_requests`
+        self._stopping = False
         self._routes: dict[str, Callable[[Request], Awaitable[Json]]] = {
             "POST /run": self._run,
             "GET /health": self._health,
@@ -49,7 +50,15 @@ class Gateway:
         text = json.dumps(answer, default=lambda picture: base64.b64encode(picture).decode())
         return Response(text, media_type="application/json")
 
+    async def drain(self) -> None:
+        """Ray would stop the replicas together with the gateway, and leave the waiting requests to time out."""
+        self._stopping = True
+        for _ in range(self._limits.queue):
+            await self._places.acquire()
+
     async def _run(self, request: Request) -> Json:
+        if self._stopping:
+            raise HTTPException(503, "The service is stopping.")
         if self._places.locked():
             raise HTTPException(503, f"The queue is full, with {self._limits.queue} requests. Try again later.")
         async with self._places:
