@@ -1,5 +1,6 @@
 """`qwen-fast bench WORKFLOW.json`. One test starts a server; the others take its parts alone."""
 
+import argparse
 import json
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -16,7 +17,8 @@ from PIL import Image
 from qwen_fast.api_workflows.client import Result, ServerError
 from qwen_fast.tools import cli
 from qwen_fast.tools.bench import card
-from qwen_fast.tools.bench.workflows import contenders, files, graph, pictures, prompts, servers
+from qwen_fast.tools.bench import command as bench
+from qwen_fast.tools.bench.workflows import command, contenders, files, graph, pictures, prompts, servers
 from qwen_fast.tools.bench.workflows.report import Report
 from qwen_fast.tools.bench.workflows.runner import Job, Runner
 from qwen_fast.tools.checkout import ROOT
@@ -180,6 +182,20 @@ def test_each_server_is_new_and_a_cold_one_shares_nothing(cold, roomy, monkeypat
     assert (tmp_path / "tuning").is_dir() != cold
 
 
+def test_sizes_go_round_twice_and_each_is_shown_beside_stock(tmp_path, monkeypatch):
+    (tmp_path / "mine.json").write_text(json.dumps(examples.load(examples.LIGHTNING)))
+    parser = argparse.ArgumentParser()
+    bench.add_arguments(parser)
+    (job,) = command._jobs(parser.parse_args([str(tmp_path / "mine.json"), "--sizes", "2"]))
+    pool, report = fake_servers(*[None] * 5), Report(None, {})
+    monkeypatch.setattr(card, "Card", lambda: MagicMock(watch=lambda: nullcontext([3.0, 7.5])))
+    Runner(pool, report, {}, 1).run("stock", [job], profile=False)
+    sent = [examples.inputs_of(call.args[0], "EmptySD3LatentImage") for call in pool.server.client.run.call_args_list]
+    assert [latent["width"] for latent in sent] == [1328, 512, 544, 512, 544]
+    rows = [" ".join(line.replace("|", " ").split()) for line in report.text().splitlines()]
+    assert {"544 pixels, s 2.00 2.00", "512 pixels, peak GiB 7.50 7.50"} <= set(rows)
+
+
 def fake_servers(*outcomes):
     """Their prompts end in these ways, in turn. A dict is a status."""
 
@@ -194,7 +210,7 @@ def fake_servers(*outcomes):
     device = {"name": "card", "vram_free": GIB}
     stats = {"system": {"comfyui_version": "0", "pytorch_version": "0"}, "devices": [device]}
     server.client.get.return_value = stats
-    return SimpleNamespace(new=MagicMock(side_effect=lambda: nullcontext(server)), server=server)
+    return SimpleNamespace(new=MagicMock(side_effect=lambda: nullcontext(server)), server=server, cache=None)
 
 
 def jobs(*sizes):
@@ -261,6 +277,7 @@ def changed(node, **inputs):
         (changed("loader"), "--models .", "lacks diffusion_models/qwen/qwen_image_bf16.safetensors, vae/"),
         (changed("loader"), "--models nowhere", "There is no folder"),
         (changed("loader"), "--profile fast", "needs --output"),
+        (changed("loader"), "--cold --warm-up", "does not go with --warm-up"),
         (changed("loader"), "--lora", "does not go with a workflow"),
     ],
     ids=lambda value: str(value)[:24],

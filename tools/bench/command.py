@@ -16,7 +16,7 @@ from .runner import Bench
 from .workflows.contenders import CONTENDERS
 
 DEFAULT_COLUMNS = "floor,stock,exact,fast,8bit,fast-ksampler,no-text-qkv,no-kernels,no-graphs"
-WITH_WORKFLOWS = ("contenders", "models", "keep", "cold", "output")
+WITH_WORKFLOWS = ("contenders", "models", "keep", "cold", "warm_up", "sizes", "serve", "output")
 WITHOUT_WORKFLOWS = ("jobs", "columns", "formats", "file", "lora", "kernels", "vae", "json", "log")
 
 
@@ -43,6 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--models", type=Path, metavar="DIR", help="a models folder; default: ComfyUI's, or else seeded files")
     add("--keep", type=Path, metavar="DIR", help="use seeded files, and keep them and the tuning here for next time")
     add("--cold", action="store_true", help="start each server with no compiled kernel and no tuning")
+    add("--warm-up", action="store_true", help="start each server with only what qwen-fast warm-up has compiled")
+    add("--sizes", type=positive, metavar="N", help="the later prompts go twice through N sizes, from --size or 512 up")
+    add("--serve", type=positive, metavar="N", help="also queue N prompts at once: directly, and through serve")
     add("--output", type=Path, metavar="DIR", help="for the report, the profiles and the servers' logs")
 
     sampler = parser.add_argument_group("the sampler alone")
@@ -71,7 +74,9 @@ def run(options: argparse.Namespace) -> int:
     defaults = parser.parse_args([])
     for name in WITHOUT_WORKFLOWS if options.workflows else WITH_WORKFLOWS:
         if getattr(options, name) != getattr(defaults, name):
-            raise ToolError(f"--{name} {'does not go with' if options.workflows else 'needs'} a workflow.")
+            raise ToolError(
+                f"--{name.replace('_', '-')} {'does not go with' if options.workflows else 'needs'} a workflow."
+            )
     if options.vae:
         return _time_the_vae(options)
     if not options.workflows:

@@ -1,6 +1,7 @@
 """Checks the workflows, lays out their files while the servers start, and runs each contender."""
 
 import argparse
+import importlib.util
 import itertools
 import tempfile
 from collections.abc import Sequence
@@ -9,11 +10,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ...host import SHARED_MEMORY, ToolError, comfyui_path, has_nvidia_gpu, shared_memory_holds
+from ...worker.setup import Cache
 from . import contenders, files, graph, pictures, prompts
 from .contenders import CONTENDERS, STOCK
 from .report import Report
 from .runner import PROFILERS, Job, Runner
 from .servers import Servers
+
+SMALLEST_SIDE, SIDE_STEP = 512, 32
 
 
 def run(options: argparse.Namespace) -> int:
@@ -25,7 +29,8 @@ def run(options: argparse.Namespace) -> int:
     seeded = {} if models else {file: files.seeded_for(file, options.blocks) for file in wanted}
     weights = str(models or "seeded") + (f" with {options.blocks} blocks" if options.blocks else "")
     print(f"Files: {weights}.", flush=True)
-    report = Report(options.output, {"files": weights, "kernel cache": "empty" if options.cold else "as found"})
+    compiled = "empty" if options.cold else "from warm-up" if options.warm_up else "as found"
+    report = Report(options.output, {"files": weights, "kernel cache": compiled})
     with ExitStack() as stack:
         room = shared_memory_holds(sum(file.most_bytes for file in set(seeded.values())))
         parent = options.scratch or (SHARED_MEMORY if room and not options.keep else None)
@@ -33,8 +38,10 @@ def run(options: argparse.Namespace) -> int:
         kept, inputs = (options.keep or scratch).absolute(), scratch.absolute() / "input"
         inputs.mkdir()
         flags = ["--input-directory", str(inputs), *(["--models-directory", str(models)] if models else [])]
-        count = sum(len(jobs) if name in options.profile else 1 for name in names)
-        servers = stack.enter_context(Servers(count, flags + options.flags, None if options.cold else kept / "tuning"))
+        count = sum(len(jobs) if name in options.profile or options.serve else 1 for name in names)
+        cache = Cache(scratch.absolute() / "cache") if options.warm_up else None
+        tuning = cache.user_folder / "qwen_fast" if cache else None if options.cold else kept / "tuning"
+        servers = stack.enter_context(Servers(count + bool(cache), flags + options.flags, tuning, cache))
         servers.start()
         with ThreadPoolExecutor() as pool:
             sizes = _picture_sizes(jobs, options, models)
@@ -43,6 +50,8 @@ def run(options: argparse.Namespace) -> int:
             list(written)
         runner = Runner(servers, report, links, options.timeout)
         stack.callback(lambda: print(f"\n{report.text()}", flush=True))
+        if cache:
+            runner.warm_up(names, jobs)
         for name in names:
             runner.run(name, jobs, profile=name in options.profile)
     return int(report.failed)
@@ -57,11 +66,14 @@ def _jobs(options: argparse.Namespace) -> list[Job]:
             raise ToolError(f"{path} has no sampler whose latent is used, such as KSampler or SamplerCustomAdvanced.")
         name = path.stem if [other.stem for other in paths].count(path.stem) == 1 else str(path)
         workflows[name] = prompts.resized(workflow, options.size) if options.size else workflow
-    timed, profiled = 1 + options.repeats, len(PROFILERS) if options.profile else 0
+    rotation = 2 * [(options.size or SMALLEST_SIDE) + SIDE_STEP * step for step in range(options.sizes or 0)]
+    counts = (1 + (len(rotation) or options.repeats), len(PROFILERS) if options.profile else 0, options.serve or 0)
     jobs = []
     for index, (vram, name) in enumerate(itertools.product(dict.fromkeys(options.vram or [None]), workflows)):
-        numbers = range(index * (timed + profiled), (index + 1) * (timed + profiled))
-        jobs.append(Job(name, workflows[name], vram, numbers[:timed], numbers[timed:]))
+        ends = itertools.accumulate(counts, initial=index * sum(counts))
+        timed, profiled, queued = itertools.starmap(range, itertools.pairwise(ends))
+        sides = dict(zip(timed[1:], rotation, strict=False))
+        jobs.append(Job(name, workflows[name], vram, timed, profiled, queued, sides))
     return jobs
 
 
@@ -70,6 +82,12 @@ def _check(options: argparse.Namespace, names: Sequence[str]) -> None:
         raise ToolError(f"--profile names {', '.join(sorted(absent))}, and the contenders are {', '.join(names)}.")
     if options.profile and not options.output:
         raise ToolError("--profile needs --output DIR for its text.")
+    if options.cold and options.warm_up:
+        raise ToolError("--cold does not go with --warm-up.")
+    if options.serve and (options.profile or any(options.vram)):
+        raise ToolError("--serve does not go with --profile or --vram.")
+    if options.serve and importlib.util.find_spec("ray") is None:
+        raise ToolError("--serve needs Ray Serve, which Qwen Fast's extra serve installs.")
     if any(options.vram) and not has_nvidia_gpu():
         raise ToolError("--vram needs an NVIDIA card.")
     if options.models and (options.blocks or options.keep):
@@ -97,7 +115,8 @@ def _picture_sizes(jobs: Sequence[Job], options: argparse.Namespace, models: Pat
     for job in jobs:
         for key, own in prompts.pictures(job.workflow).items():
             size = pictures.size_of(models.parent / "input" / own) if models else pictures.USUAL_SIZE
-            for number in (*job.timed, *job.profiled):
+            for number in (*job.timed, *job.profiled, *job.queued):
                 name = prompts.pictures(prompts.numbered(job.workflow, number))[key]
-                sizes[name] = (options.size, options.size) if options.size else size
+                side = job.sides.get(number, options.size)
+                sizes[name] = (side, side) if side else size
     return sizes

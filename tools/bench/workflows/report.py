@@ -128,28 +128,44 @@ def _rows(job: str, runs: list[Json]) -> Iterator[dict[str, str]]:
     classes = {key: name for run in runs for key, name in run.get("classes", {}).items()}
     shown = (name for run in runs for name, time in run["times"].items() if time["median"] >= SHORTEST_SHOWN)
     nodes = {name: f"  {classes[name]} ({name})" for name in shown if name != WHOLE}
-    columns = {run["contender"]: _cells(run, nodes) for run in runs}
+    sides = sorted({prompt["side"] for run in runs for prompt in run["prompts"] if "side" in prompt})
+    columns = {run["contender"]: _cells(run, nodes, sides) for run in runs}
     for label in next(iter(columns.values()), {}):
         if any(cells[label] for cells in columns.values()):
             yield {job: label} | {contender: cells[label] or "-" for contender, cells in columns.items()}
 
 
-def _cells(run: Json, nodes: dict[str, str]) -> dict[str, str]:
+def _cells(run: Json, nodes: dict[str, str], sides: list[int]) -> dict[str, str]:
     def median(name: str) -> str:
         time = run["times"].get(name, {})
         forms = {"median": "{:.3f}", "speed_up": " {:.2f}x"}
         return "".join(form.format(time[key]) for key, form in forms.items() if key in time)
 
-    first, later = run["prompts"][:1], run["prompts"][1:]
+    first, later, rates = run["prompts"][:1], run["prompts"][1:], run.get("per_minute", {})
     return {
         "first prompt, s": "".join(f"{p['seconds']:.2f}{'' if run['new_server'] else ' (used server)'}" for p in first),
         "later prompts, median s": median(WHOLE),
         "  range": "{least:.3f} to {most:.3f}".format_map(run["times"][WHOLE]) if later else "",
         **{label: median(name) for name, label in nodes.items()},
+        "kernels compiled after warm-up": "" if run.get("compiled") is None else str(run["compiled"]),
+        **_rotation_cells(later, sides),
+        "pictures a minute, directly": f"{rates['direct']:.1f}" if rates else "",
+        "  through serve": f"{rates['serve']:.1f} {rates['serve'] / rates['direct']:.2f}x" if "serve" in rates else "",
         "pixels, first prompt": _pixels(first),
         "pixels, later prompts": _pixels(later),
         "fast path": _fast_path(run),
     }
+
+
+def _rotation_cells(prompts: list[Json], sides: list[int]) -> dict[str, str]:
+    """Each has a figure for the first round and one for the second."""
+    cells = {}
+    for label, key in (("s", "seconds"), ("peak GiB", "peak_vram_gib")):
+        for side in sides:
+            cells[f"{side} pixels, {label}"] = " ".join(
+                f"{p[key]:.2f}" for p in prompts if p["side"] == side and p[key]
+            )
+    return cells
 
 
 def _pixels(prompts: list[Json]) -> str:

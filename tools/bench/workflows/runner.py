@@ -6,7 +6,7 @@ In a shared one, a later contender would find the earlier ones' cuDNN plans, cac
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from ....api_workflows.client import ClientError, PromptError, Result
 from ...host import GIB, ToolError
 from ...server import Server
 from ...server.examples import Json
-from . import files, pictures, prompts
+from . import files, pictures, prompts, service
 from .contenders import STOCK, for_contender
 from .report import Report
 from .servers import Servers
@@ -27,13 +27,19 @@ PROFILERS = ("python", "kernels")  # Python's goes first, while CUDA's does not 
 
 @dataclass(frozen=True)
 class Job:
-    """A workflow with `vram` GiB free, or on the whole card. `timed` and `profiled` are its prompts' numbers."""
+    """A workflow with `vram` GiB free, or on the whole card. The ranges are its prompts' numbers."""
 
     name: str
     workflow: Json
     vram: int | None
     timed: range
     profiled: range
+    queued: range = range(0)
+    sides: Mapping[int, int] = field(default_factory=dict)  # of those prompts that have a size of their own
+
+    def prompt(self, contender: str, number: int) -> Json:
+        flow = prompts.numbered(for_contender(self.workflow, contender), number)
+        return prompts.resized(flow, self.sides[number]) if number in self.sides else flow
 
 
 class Runner:
@@ -43,12 +49,20 @@ class Runner:
         self._servers, self._report, self._links, self._timeout = servers, report, links, timeout
         self._stock_pixels: dict[int, pictures.Pixels | None] = {}
 
+    def warm_up(self, contenders: Sequence[str], jobs: Sequence[Job]) -> None:
+        """On each job's last prompt, so that its first is as new to the folder as a user's would be."""
+        with self._servers.new() as server:
+            for job in jobs:
+                self._link(server, job)
+            flows = [job.prompt(contender, job.timed[-1]) for job in jobs for contender in contenders]
+            service.warm_up(self._servers.hand_over(server), flows)
+
     def run(self, contender: str, jobs: Sequence[Job], profile: bool) -> None:
         waiting = list(jobs)
         while waiting:
             with self._servers.new() as server, ExitStack() as ballast:
                 self._report.meet(server)
-                card = self._card(ballast) if any(job.vram for job in waiting) else None
+                card = self._card(ballast) if any(job.vram or job.sides for job in waiting) else None
                 last, usable = None, True
                 while waiting and usable:
                     job = waiting.pop(0)
@@ -63,16 +77,18 @@ class Runner:
         try:
             self._prepare(server, card, job, last)
             record["free_gib"] = round(server.client.get("/system_stats")["devices"][0]["vram_free"] / GIB, 2)
-            self._time(server, job, contender, record)
+            self._time(server, card, job, contender, record)
+            if job.queued:
+                self._throughput(server, job, contender, record)
             if profile:
                 self._profile(server, job, contender, record)
         except Exception as error:
             record["failed"] = str(error) if isinstance(error, ToolError | ClientError) else repr(error)
             print(f"{self._report.title(record)} failed: {record['failed']}", flush=True)
-            return not profile and isinstance(error, PromptError) and "CUDA" not in str(error)
+            return not (profile or job.queued) and isinstance(error, PromptError) and "CUDA" not in str(error)
         finally:
             self._report.save(server)
-        return not profile
+        return not (profile or job.queued)
 
     def _card(self, ballast: ExitStack) -> "Card":
         from ..card import Card
@@ -86,18 +102,26 @@ class Runner:
         wanted = files.wanted(job.workflow)
         if last is not None and (last.vram, set(files.wanted(last.workflow))) != (job.vram, set(wanted)):
             server.client.free()
-        for file in filter(self._links.__contains__, wanted):
-            server.add_model(file.folder, self._links[file], file.name)
+        self._link(server, job)
         if card is not None and job.vram != (last.vram if last else None):
             gib = job.vram and job.vram + 0.5  # with the server's own context
             card.cap(gib)
             server.client.post("/helpers/address_range", {"bytes": gib and int(gib * GIB)})
         server.client.post("/helpers/stopwatch", {})
 
-    def _time(self, server: Server, job: Job, contender: str, record: Json) -> None:
+    def _link(self, server: Server, job: Job) -> None:
+        for file in filter(self._links.__contains__, files.wanted(job.workflow)):
+            server.add_model(file.folder, self._links[file], file.name)
+
+    def _time(self, server: Server, card: "Card | None", job: Job, contender: str, record: Json) -> None:
+        cache = self._servers.cache
+        kernels = cache.kernels() if cache else 0
         for number in job.timed:
-            flow = prompts.numbered(for_contender(job.workflow, contender), number)
-            result = server.client.run(flow, self._timeout)
+            flow = job.prompt(contender, number)
+            with ExitStack() as watching:
+                readings = watching.enter_context(card.watch()) if card and job.sides else []
+                result = server.client.run(flow, self._timeout)
+            record["compiled"] = cache.kernels() - kernels if cache else None
             record["classes"] = {key: node["class_type"] for key, node in flow.items()}
             nodes: dict[str, float] = {}
             for node, start, end in _spans(result):
@@ -108,13 +132,21 @@ class Runner:
                 self._stock_pixels[number] = pixels
             statuses = [result.status(key) for key, output in result.outputs.items() if "qwen_fast" in output]
             record["prompts"].append({"seconds": result.seconds, "nodes": nodes, **compared, "statuses": statuses})
+            if number in job.sides:
+                record["prompts"][-1] |= {"side": job.sides[number], "peak_vram_gib": max(readings, default=0)}
             print(f"{self._report.title(record)}, prompt {len(record['prompts'])}: {result.seconds:.2f} s", flush=True)
+
+    def _throughput(self, server: Server, job: Job, contender: str, record: Json) -> None:
+        """The service warms up on the prompts that the server has had, and is then sent the same ones as that."""
+        earlier, queued = ([job.prompt(contender, n) for n in numbers] for numbers in (job.timed, job.queued))
+        record["per_minute"] = {"direct": service.rate_of_server(server.client, queued, self._timeout)}
+        record["per_minute"]["serve"] = service.rate_of_service(self._servers.hand_over(server), earlier, queued)
 
     def _profile(self, server: Server, job: Job, contender: str, record: Json) -> None:
         self._report.save(server)
         for profiler, number in zip(PROFILERS, job.profiled, strict=True):
             server.client.post("/helpers/stopwatch", {"profiler": profiler})
-            result = server.client.run(prompts.numbered(for_contender(job.workflow, contender), number), self._timeout)
+            result = server.client.run(job.prompt(contender, number), self._timeout)
             for node, _, end in _spans(result):
                 record["profile"].setdefault(node, {})[profiler] = end["profile"]
 

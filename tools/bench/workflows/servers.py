@@ -6,19 +6,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ...host import has_nvidia_gpu
+from ...host import comfyui_path, has_nvidia_gpu
 from ...server import Server
+from ...worker.setup import Cache, Setup
 
 MOST_AHEAD = 8
 ROOMY_MIB = 40 * 1024  # each idle server holds about 500
 
 
 class Servers(ExitStack):
-    """`count` will be asked for. They share the folder `tuning`; without one, each starts with nothing compiled."""
+    """`count` will be asked for. They share the folder `tuning`; without one, each starts with nothing compiled.
 
-    def __init__(self, count: int, flags: Sequence[str], tuning: Path | None) -> None:
+    With `cache`, that has all that they find compiled.
+    """
+
+    def __init__(self, count: int, flags: Sequence[str], tuning: Path | None, cache: Cache | None = None) -> None:
         super().__init__()
-        self._flags, self._tuning = flags, tuning
+        self._flags, self._tuning, self.cache = flags, tuning, cache
         self._ahead = min(count, MOST_AHEAD) if _card_is_roomy() else 1
         self._idle: list[Server] = []
 
@@ -38,8 +42,15 @@ class Servers(ExitStack):
             server.stop()
             shutil.rmtree(server.base, ignore_errors=True)
 
+    def hand_over(self, server: Server) -> Setup:
+        """Stops a server, so that `warm-up` or `serve` can run on its nodes, files and flags."""
+        server.stop()
+        return Setup(comfyui_path(), [*self._flags, "--base-directory", str(server.base)], self.cache)
+
     def _launch(self) -> Server:
-        server = Server(self._flags, cold=self._tuning is None)
+        server = Server(
+            self._flags, environment=self.cache.environment if self.cache else None, cold=self._tuning is None
+        )
         if self._tuning is not None:
             self._tuning.mkdir(parents=True, exist_ok=True)
             (server.base / "user" / "qwen_fast").symlink_to(self._tuning, target_is_directory=True)
