@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ...kernels.backend import Refusal
+from .. import totals
 from ..host.prompt import Caller, caller
 from . import features
 from .counters import Report, Tally
@@ -30,6 +31,8 @@ def counting() -> Iterator[Report]:
     """For one call of a VAE. A node's calls add up, and replace those that it made in an earlier prompt."""
     report = Report(on_fallback=_log_once)
     yield report
+    if any(refusal for _, refusal in report.tally):
+        totals.count_fallback("vae")
     if here := caller():
         signature = here.prompt.signature(here.node)
         prompt_id, earlier = _tallies.get(signature) or (None, Counter())

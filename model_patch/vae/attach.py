@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from ...kernels.backend import Refusal
-from .. import totals
 from ..host import vae_layers, vaes
 from ..host.prefetch import released_on_error
 from ..host.vaes import OneCall
@@ -31,8 +30,6 @@ def with_precision(vae: Any, precision: str) -> Any:
     if refusal := vaes.copy_refusal(vae, FastVae) if vae_layers.is_known(vae) else OTHER_VAE:
         with status.counting() as report:
             report.count(STOCK, refusal)
-            if refusal:
-                totals.count_fallback("vae")
         return vae
     fast = vaes.copy_as(vae, FastVae)
     fast.precision, fast.remembered = precision, pictures.Pictures()
