@@ -107,7 +107,7 @@ class Client:
     def get(self, path: str) -> Any:
         return json.loads(self._request(path))
 
-    def post(self, path: str, body: Json) -> Any:
+    def post(self, path: str, body: object) -> Any:
         return json.loads(self._request(path, json.dumps(body).encode()) or "null")
 
     def upload(self, name: str, picture: bytes) -> str:

@@ -11,7 +11,7 @@ from .host import ToolError, nvidia_card_is_there, start_host
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--comfyui", type=Path, metavar="DIR", help="the ComfyUI folder; default: $COMFYUI_PATH")
     parser.add_argument("--no-probe", action="store_true", help="do not compile and launch a trial kernel")
-    parser.add_argument("--json", action="store_true", help="print JSON, as GET /qwen_fast/status gives it")
+    parser.add_argument("--json", action="store_true", help="print JSON, with the keys of GET /qwen_fast/status")
 
 
 def run(options: argparse.Namespace) -> int:

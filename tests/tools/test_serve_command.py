@@ -5,6 +5,7 @@ import importlib.util
 import ipaddress
 import json
 import os
+import re
 import select
 import socket
 import subprocess
@@ -42,7 +43,7 @@ def warmed(tmp_path_factory):
     pytest.importorskip("triton")
     base = tmp_path_factory.mktemp("service")
     options = [str(lay_out(base)), "--cache", str(base / "cache"), f"--flags=--cpu --base-directory {base}"]
-    command = python_command("qwen_fast.tools.cli", "warm-up", *options)
+    command = python_command("qwen_fast.tools.cli", "warm-up", *options, "--mode", "exact")
     done = subprocess.run(command, env=LAUNCH_ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return SimpleNamespace(base=base, options=options, printed=done.stdout, kernels=files(base / "cache" / "triton"))
@@ -98,11 +99,25 @@ def service(request):
 
 
 def test_warm_up_compiles_into_its_folder_and_says_what_ran(warmed):
-    assert "holds 1 kernels, 1 of them new" in warmed.printed
+    assert "cache: 1. New: 1." in warmed.printed
     assert "Runs: 1 not sped up." in warmed.printed
     assert "fell back" in warmed.printed
     assert (warmed.base / "cache" / "user").is_dir()
     assert not [name for name in ("user", "output", "temp") if files(warmed.base / name)]
+
+
+@pytest.mark.gpu
+def test_a_new_process_on_a_warmed_folder_compiles_no_kernel(tmp_path, capsys):
+    command = [
+        "warm-up",
+        str(lay_out(tmp_path)),
+        "--cache",
+        str(tmp_path / "cache"),
+        f"--flags=--base-directory {tmp_path}",
+    ]
+    assert [cli.main(command), cli.main(command)] == [0, 0]
+    first, second = map(int, re.findall(r"New: (\d+)", capsys.readouterr().out))
+    assert (first > 1, second) == (True, 0)
 
 
 def test_replicas_are_warm_before_any_request_and_have_compiled_nothing(service, warmed):
@@ -141,6 +156,16 @@ def test_a_model_goes_back_to_the_replica_that_has_it_and_a_cached_prompt_has_it
     assert {(answer["replica"], pixels(answer, "sampled")) for answer in later} == {
         (first["replica"], pixels(first, "sampled"))
     }
+
+
+def test_the_switch_that_warm_up_set_holds_for_a_workflow_of_stock_nodes(service):
+    flow = edit()
+    flow["sampler"]["class_type"] = "KSampler"
+    for _ in range(2):  # the second is cached
+        answer = service.run(request(flow))[1]
+        (status,) = [status for output in answer["outputs"].values() for status in output.get("qwen_fast", ())]
+        assert (status["mode"], status["blocks"]["pack"]) == ("exact", 2)
+        assert len(pixels(answer, "sampled")) == 32 * 32 * 3
 
 
 def changed(node, **inputs):

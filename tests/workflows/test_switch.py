@@ -7,8 +7,8 @@ import urllib.request
 import pytest
 from PIL import Image
 
+from qwen_fast.api_workflows.client import PromptError
 from qwen_fast.tools.server import Server
-from qwen_fast.tools.server.client import PromptError
 from qwen_fast.tools.server.workflow import Workflow
 
 SEEDS = itertools.count()

@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
     setup = Setup.of(options)
     jobs = warm_up.read_jobs(options, setup)
     if importlib.util.find_spec("ray") is None:
-        raise ToolError("serve needs Ray Serve. Install Qwen Fast with its extra: python -m pip install '.[serve]'")
+        raise ToolError("serve needs Ray Serve. In Qwen Fast's folder, run: python -m pip install '.[serve]'")
     with cluster.joined(options.address) if options.address else cluster.local():
         from .application import deployed
 

@@ -1,7 +1,7 @@
 """The user's own ComfyUI, run for one job at a time. `warm-up` has one, and `serve` one for each replica."""
 
 from .job import Job
-from .setup import Setup
+from .setup import Cache, Setup
 from .worker import Worker
 
-__all__ = ["Job", "Setup", "Worker"]
+__all__ = ["Cache", "Job", "Setup", "Worker"]

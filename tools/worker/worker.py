@@ -36,6 +36,10 @@ class Worker:
         finally:
             self.process.delete_files()
 
+    def set_switch(self, mode: str) -> None:
+        """ComfyUI keeps it in its user folder."""
+        self._client.post("/settings/QwenFast.Mode", mode)
+
     def status(self) -> Json:
         return dict(self._client.get("/qwen_fast/status"))
 

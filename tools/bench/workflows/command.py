@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from ...host import SHARED_MEMORY, ToolError, comfyui_path, has_nvidia_gpu, shared_memory_holds
-from ...worker.setup import Cache
+from ...worker import Cache
 from . import contenders, files, graph, pictures, prompts
 from .contenders import CONTENDERS, STOCK
 from .report import Report

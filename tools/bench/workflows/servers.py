@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ...host import comfyui_path, has_nvidia_gpu
 from ...server import Server
-from ...worker.setup import Cache, Setup
+from ...worker import Cache, Setup
 
 MOST_AHEAD = 8
 ROOMY_MIB = 40 * 1024  # each idle server holds about 500
