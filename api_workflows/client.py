@@ -253,8 +253,10 @@ def _cause(reply: Json) -> str:
     """ComfyUI's reasons for refusing a prompt, in one line."""
     nodes = reply["node_errors"].items()
     errors = [(f"{node['class_type']} (node {key}): ", error) for key, node in nodes for error in node["errors"]]
-    causes = (f"{place}{error['message']}: {error['details']}" for place, error in errors or [("", reply["error"])])
-    return "; ".join(cause.rstrip(": ") for cause in causes)
+    return "; ".join(
+        f"{place}{error['message']}: {error['details']}".rstrip(": ") + f" ({error['type']})"
+        for place, error in errors or [("", reply["error"])]
+    )
 
 
 def read_workflow(path: Path) -> Json:

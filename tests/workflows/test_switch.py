@@ -225,12 +225,15 @@ def test_of_two_loaders_behind_a_lazy_switch_only_one_runs(run):
     assert "unused" not in {event["data"]["node"] for event in result.events if event["type"] == "executing"}
 
 
-def test_an_output_that_needs_no_model_does_not_fail_with_its_loader(run):
+def test_an_output_that_needs_no_model_does_not_fail_with_its_loader(run, client):
     flow = Flow("not wanted")
     flow.sink(flow.sampled(flow.model))
     flow.add("preview", "PreviewImage", images=flow.add("decode", "VAEDecode", samples=flow.start, vae=flow.vae))
     del flow[flow.model[0]]["inputs"]["unet_name"]
-    assert list(run("fast", flow).outputs) == ["preview"]
+    client.post("/settings/QwenFast.Mode", "fast")
+    prompt_id = client.post("/prompt", {"prompt": flow})["prompt_id"]  # `run` would cancel what is only partly valid
+    run("fast", {"wait": {"class_type": "PreviewAny", "inputs": {"source": "done"}}})
+    assert list(client.history(prompt_id)["outputs"]) == ["preview"]
 
 
 def test_the_status_follows_an_image_that_was_worked_on(run):
