@@ -9,7 +9,7 @@ from models21 import seeded_conditioning21, seeded_latent21, seeded_model21
 from sampling import BRIEF, HALF, HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.kernels import backend
-from qwen_fast.model_patch.qwen_image import block
+from qwen_fast.model_patch.qwen_image import block, runner
 from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import seeded_lora
@@ -87,6 +87,7 @@ def test_qwen_image_21(mode):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["fast", "8bit"])
 def test_a_large_job_goes_through_the_mlp_in_pieces(monkeypatch, mode):
+    monkeypatch.setattr(runner, "MOST_ROWS", 100)  # a block that is being timed goes whole
     job = {"size": (512, 400), "batch": 2, "cfg": 1.0}
     whole, ours = moded(model(3, format="fp8"), mode), moded(model(3, format="fp8"), mode)
     expected = sample(whole, **job)
