@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.formats import RANK_STEP, Format, LowRank, rotate
-from ...kernels.operation import ceil_div
+from ...kernels.operation import round_up
 from ..graphs.buffer import Buffer
 from ..host import loras, memory, patchers
 from ..host.cloning import memo
@@ -123,15 +123,15 @@ class Loras:
 
     def _lay_out(self, taken: Mapping[str, Taken]) -> None:
         ranks = {
-            name: _rounded(sum(len(term.down) for term in entry.terms), RANK_STEP) for name, entry in taken.items()
+            name: round_up(sum(len(term.down) for term in entry.terms), RANK_STEP) for name, entry in taken.items()
         }
-        self._slots, self._size, first_scale = {}, _rounded(4 * sum(ranks.values()), ALIGNMENT), 0
+        self._slots, self._size, first_scale = {}, round_up(4 * sum(ranks.values()), ALIGNMENT), 0
         budget = (memory.room(self._device) + self.buffer.size) // LARGEST_SHARE
         for name, entry in taken.items():
             size = ranks[name] * (entry.layer.in_features + entry.layer.out_features) * self._dtype.itemsize
             fits = self._size + size <= budget
             self._slots[name] = _Slot(entry, ranks[name], first_scale, self._size if fits else None)
-            self._size += _rounded(size, ALIGNMENT) * fits
+            self._size += round_up(size, ALIGNMENT) * fits
             first_scale += ranks[name]
 
     def _fill(self, slot: _Slot, rotated: bool) -> LowRank:
@@ -167,7 +167,3 @@ class _Same:
 def _scales_of(slot: _Slot) -> list[float]:
     scales = [scale for term in slot.taken.terms for scale in [term.scale] * len(term.down)]
     return scales + [0.0] * (slot.rank - len(scales))
-
-
-def _rounded(count: int, step: int) -> int:
-    return ceil_div(count, step) * step

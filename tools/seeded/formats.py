@@ -11,7 +11,7 @@ import torch
 
 from ..recipe import KITCHEN_FORMATS, MODULATION, Layer, Recipe
 from .weights import largest_input, linear_weights, other_weights
-from .writer import write_safetensors
+from .writer import drawing_device, write_safetensors
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
@@ -41,7 +41,7 @@ def seeded_state_dict(recipe: Recipe) -> Tensors:
 def write_model_file(path: Path, **recipe_fields: Any) -> Path:
     """Write a file that the stock loader reads: full width and 60 blocks, unless fields of `Recipe` say otherwise."""
     recipe = Recipe(**recipe_fields)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = drawing_device()
     return write_safetensors(path, _stored_tensors(recipe, device), size_bound(recipe), 6 * len(recipe.layers()))
 
 

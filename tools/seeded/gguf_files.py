@@ -15,7 +15,7 @@ from ...kernels.gguf_types import PACKINGS
 from ..recipe import Recipe
 from .gguf_encoding import encode
 from .weights import linear_weights, other_weights
-from .writer import Named, copy_all, unfinished
+from .writer import Named, copy_all, drawing_device, unfinished
 
 ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 Shapes = Mapping[str, Sequence[int]]
@@ -23,7 +23,7 @@ Shapes = Mapping[str, Sequence[int]]
 
 def write_gguf_file(path: Path, recipe: Recipe, types: Sequence[str], vectors: str = "F32") -> Path:
     """The 20B model. Its block layers take `types` in turn, and `vectors` is the type of its norms and biases."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = drawing_device()
     return write_gguf(path, _shapes(recipe), _weights(recipe, device), types, vectors)
 
 

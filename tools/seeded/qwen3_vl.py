@@ -15,7 +15,7 @@ from ..recipe import Layer, Recipe
 from .formats import Tensors, quantise
 from .text_encoder import DISTINCT_TOKENS, Size
 from .weights import normal
-from .writer import write_safetensors
+from .writer import drawing_device, write_tensors
 
 FORMATS = ("int8_convrot", "fp8_scaled", "bf16")
 FULL = Size(layers=36, heads=32, key_heads=8, hidden=12288, vision_blocks=27, vision_heads=16, vision_hidden=4304)
@@ -73,7 +73,7 @@ def _stored(name: str, shape: torch.Size, format: str, dtype: torch.dtype, devic
 def _tensors(size: Size, format: str, dtype: torch.dtype, repeat_blocks: bool) -> Iterator[tuple[str, torch.Tensor]]:
     if format not in FORMATS:
         raise ValueError(f"Qwen3-VL has no format {format!r}. Choose one of: {', '.join(FORMATS)}.")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = drawing_device()
     stored = functools.cache(_stored)
     for name, shape in _shapes(size).items():
         drawn_as = re.sub(r"\.\d+\.", ".0.", name, count=1) if repeat_blocks else name
@@ -84,7 +84,7 @@ def _tensors(size: Size, format: str, dtype: torch.dtype, repeat_blocks: bool) -
 def write_qwen3_vl_file(path: Path, format: str = "int8_convrot", size: Size = FULL) -> Path:
     """9.4 GB in 8 bits. The blocks repeat one set of weights, which changes no timing and is quick to write."""
     tensors = {_as_published(name): tensor for name, tensor in _tensors(size, format, torch.bfloat16, True)}
-    return write_safetensors(path, tensors.items(), sum(tensor.nbytes for tensor in tensors.values()), len(tensors))
+    return write_tensors(path, tensors)
 
 
 def _as_published(name: str) -> str:

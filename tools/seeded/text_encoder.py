@@ -13,7 +13,7 @@ import torch
 
 from .formats import FP8, FP8_MAX
 from .weights import normal
-from .writer import write_safetensors
+from .writer import drawing_device, write_safetensors
 
 Layout = dict[str, tuple[torch.Size, torch.dtype]]
 MARKER = "scaled_fp8"  # its type is that of the scaled weights
@@ -83,7 +83,7 @@ def write_text_encoder_file(path: Path, seed: int = 0) -> Path:
     """8.3 GB. The layers repeat one set of weights, which changes no timing and makes the file quick to write."""
     layout = encoder_layout()
     size = sum(shape.numel() * dtype.itemsize for shape, dtype in layout.values())
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = drawing_device()
     return write_safetensors(path, _tensors(layout, seed, device), size, len(layout))
 
 
@@ -114,7 +114,7 @@ def _seeded(name: str, layout: Layout, seed: int, device: str) -> torch.Tensor:
 
 def encoder_weights(size: Size, fp8: bool, dtype: torch.dtype = torch.bfloat16) -> dict[str, torch.Tensor]:
     """As a file holds them. Unlike the 7B's, all layers differ, and no bias or norm is trivial."""
-    layout, device = encoder_layout(size), "cuda" if torch.cuda.is_available() else "cpu"
+    layout, device = encoder_layout(size), drawing_device()
     weights = {}
     for name, (shape, stored) in layout.items():
         if "embed_tokens" in name:
