@@ -119,9 +119,7 @@ class Run:
             report.note(f"Modulation weights stay off the card, which saves {saved / 1e9:.1f} GB.")
         if loader.refusal:
             report.count("memory_plan", loader.refusal)
-        context = RunContext(
-            patcher, plan, state, report, loader.bring_back, len(on_cards) > 1, self._settings.attention_8bit
-        )
+        context = RunContext(patcher, plan, state, report, loader, len(on_cards) > 1, self._settings.attention_8bit)
         runner = family.runner(context)
         self._cleanup.callback(runner.close)
         return runner

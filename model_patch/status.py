@@ -15,7 +15,7 @@ from .host.sampling import is_compiled
 from .host.types import BaseModel, Guider, Patcher
 from .host.version import version_refusal
 from .report import features, records, vae, verdict
-from .report.counters import BLOCK, Report, Tally
+from .report.counters import BLOCK, STREAMED_BYTES, Report, Tally
 from .report.records import Unrecorded
 from .report.verdict import Verdict
 from .settings import KEY, Settings
@@ -52,6 +52,7 @@ def from_counters(patcher: Patcher, mode: str, report: Report, text_encoder: Sta
     status = _blank(patcher, mode, entries) | {
         "blocks": {"pack": tally[BLOCK, None], "stock": sum(_refusals(tally, BLOCK).values())},
         "graphs": {"captures": report.captures, "replays": tally["cuda_graph", None]},
+        "streamed_bytes": tally[STREAMED_BYTES, None],
         "notes": report.notes + [NO_8_BITS] * lacks_8_bits,
     }
     if speedup:
@@ -154,7 +155,7 @@ def _entries(mode: str, report: Report) -> dict[str, Status]:
     promised = (*features.CORE, "gemm_8bit") if mode == "8bit" else features.CORE
     shown = [*promised, *(name for name in features.SHOWN_WHEN_OFF if name in off), *(name for name, _ in tally)]
     entries = {}
-    for name in dict.fromkeys(name for name in shown if name != BLOCK):
+    for name in dict.fromkeys(name for name in shown if name not in (BLOCK, STREAMED_BYTES)):
         refusals = _refusals(tally, name) | (_refusals(tally, BLOCK) if name in promised else {})
         if name == "gemm_8bit" and not (refusals or tally[name, None]):  # without kernels, no layer even asks for it
             refusals = _refusals(tally, "residual_gate")
@@ -198,6 +199,7 @@ def _blank(patcher: Patcher | None, mode: str, entries: dict[str, Status]) -> St
         **_identity(patcher),
         "blocks": {"pack": 0, "stock": 0},
         "graphs": {"captures": 0, "replays": 0},
+        "streamed_bytes": 0,
         "features": entries,
         "labels": features.labels(entries),
         "notes": [],

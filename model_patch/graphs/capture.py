@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import gc
-import os
 import sys
 import traceback
 import warnings
@@ -13,8 +12,6 @@ import torch
 
 from ...kernels.advice import minor_version
 
-KEEP_WORKSPACES = "TORCH_CUBLAS_WORKSPACE_CACHE"
-
 # These are reused, as PyTorch keeps a cuBLAS workspace of up to 33 MiB for each stream that it has seen.
 _idle_streams: dict[torch.device, list[torch.cuda.Stream]] = {}
 
@@ -23,33 +20,36 @@ class CaptureError(RuntimeError):
     pass
 
 
-def cublas_allocates() -> bool:
-    """Up to 2.14 PyTorch keeps a cuBLAS workspace for each stream. Later ones allocate it for each call, by default.
-
-    We leave that default alone, as it also sets the size of cuBLASLt's workspace, which can change stock's bits.
-    """
-    return minor_version(torch.__version__) >= (2, 15) and os.environ.get(KEEP_WORKSPACES) != "1"
-
-
 class Recorder:
-    """A capture stream and a memory pool for a set of graphs.
+    """The streams and the memory pool of a set of graphs, any of which may be freed without the others.
 
-    The graphs must all be dropped together: they share the pool, and the stream's cuBLAS workspace, which PyTorch
-    may free along with any one of them.
+    With a graph, PyTorch frees the cuBLAS workspace of the stream on which its capture began. So a capture begins on
+    one stream, and forks at once to another that does the work.
     """
+
+    _keeps_workspaces = False  # whether PyTorch has been seen to
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         idle = _idle_streams.setdefault(device, [])
         self._stream = idle.pop() if idle else torch.cuda.Stream(device)
-        self._branch = torch.cuda.Stream(device, priority=-1)  # from another pool, so never the same stream
-        self._branched = False
+        # From another of PyTorch's pools, so never a stream that has such a workspace.
+        self._origin, self._branch = (torch.cuda.Stream(device, priority=-1) for _ in range(2))
+        self._forks: list[torch.cuda.Stream] = []  # that the capture has yet to join
         self._pool = torch.cuda.graph_pool_handle()
-        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._failed: list[torch.cuda.CUDAGraph] = []
         with torch.inference_mode(False):
             self._squares = torch.zeros(2, 64, 64, device=device, dtype=torch.float16).unbind()
-        self._allocates_to_multiply()  # cuBLAS has to set itself up outside a capture
+        Recorder._keeps_workspaces |= self._allocates_to_multiply()  # cuBLAS has to set itself up outside a capture
         self._stream.synchronize()
+
+    @property
+    def cublas_allocates(self) -> bool:
+        """Up to 2.14 PyTorch keeps a cuBLAS workspace for each stream. By default, later ones allocate it at each call.
+
+        We leave that default alone, as it also sets the size of cuBLASLt's workspace, which can change stock's bits.
+        """
+        return minor_version(torch.__version__) >= (2, 15) and not self._keeps_workspaces
 
     def has_its_workspace(self) -> bool:
         """Whether cuBLAS's workspace for our stream is still the one that the graphs point at.
@@ -57,7 +57,7 @@ class Recorder:
         PyTorch owns it, and frees it when any code asks. The next product on the stream then allocates another.
         A workspace that was allocated in a capture belongs to the graphs, and cannot be lost.
         """
-        return cublas_allocates() or not self._allocates_to_multiply()
+        return not self._allocates_to_multiply()
 
     def _allocates_to_multiply(self) -> bool:
         (square, out), current = self._squares, torch.cuda.current_stream(self._device)
@@ -73,11 +73,11 @@ class Recorder:
     def record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """`torch.cuda.graph` is not used because it synchronises and empties the allocator's cache each time."""
         graph = torch.cuda.CUDAGraph()
-        self._graphs.append(graph)
-        with _no_collection(), torch.cuda.stream(self._stream):
+        with _no_collection(), torch.cuda.stream(self._origin):
             try:
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                work()
+                with self._forked(self._stream, self._origin):
+                    work()
                 self._join()
                 graph.capture_end()
             except BaseException as error:
@@ -91,16 +91,20 @@ class Recorder:
 
     def branch(self) -> contextlib.AbstractContextManager[None]:
         """During `record`: what is launched inside runs beside the rest of the graph. It must not call cuBLAS."""
-        self._branch.wait_stream(self._stream)
-        self._branched = True
-        return torch.cuda.stream(self._branch)
+        return self._forked(self._branch, self._stream)
+
+    def _forked(self, stream: torch.cuda.Stream, parent: torch.cuda.Stream) -> contextlib.AbstractContextManager[None]:
+        stream.wait_stream(parent)
+        self._forks.append(stream)
+        return torch.cuda.stream(stream)
 
     def _join(self) -> None:
-        if self._branched:
-            self._branched = False
-            self._stream.wait_stream(self._branch)
+        forks, self._forks = self._forks, []
+        for stream in forks:
+            self._origin.wait_stream(stream)
 
     def _abandon(self, graph: torch.cuda.CUDAGraph) -> None:
+        self._failed.append(graph)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # "The CUDA Graph is empty"
             with contextlib.suppress(RuntimeError):  # an invalidated capture refuses this, and must still be ended
@@ -114,13 +118,13 @@ class Recorder:
                 with contextlib.suppress(RuntimeError):
                     torch.zeros(1, device=self._device)  # takes CUDA's pending error
                 with contextlib.suppress(RuntimeError):
-                    self._graphs.append(blank := torch.cuda.CUDAGraph())
+                    self._failed.append(blank := torch.cuda.CUDAGraph())
                     blank.capture_begin(capture_error_mode="thread_local")
                     blank.capture_end()
 
     def close(self) -> None:
         torch.cuda.synchronize(self._device)
-        self._graphs.clear()
+        self._failed.clear()
         _idle_streams[self._device].append(self._stream)
         # Under cudaMallocAsync the driver keeps what graphs allocated until it is told otherwise.
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

@@ -1,6 +1,7 @@
 """Replays stages of a block as CUDA graphs. A stage runs eagerly once, is captured on its second call, and replays."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
@@ -9,10 +10,10 @@ import torch
 from ...kernels.backend import Refusal
 from ...kernels.dispatch import Dispatcher
 from ..host.overrides import known_to_be_pinned
-from ..host.residency import Pinned, Source
+from ..host.residency import Pinned
 from ..report.counters import Report, Tally
 from .arena import Arena
-from .capture import KEEP_WORKSPACES, CaptureError, Recorder, cublas_allocates
+from .capture import CaptureError, Recorder
 
 KEPT = 1920  # graphs carried into a new run: the 20B model at eight picture sizes, with two lengths of text
 MOST = 2880
@@ -25,7 +26,7 @@ CROWDED = Refusal(
 )
 NO_WORKSPACE = Refusal(
     "too little VRAM is free to capture cuBLAS's products safely, as this PyTorch allocates memory for each",
-    f"Start ComfyUI with the environment variable {KEEP_WORKSPACES}=1.",
+    "Start ComfyUI with the environment variable TORCH_CUBLAS_WORKSPACE_CACHE=1.",
 )
 FULL = Refusal(f"this run has more shapes than {MOST} graphs can cover")
 
@@ -69,8 +70,8 @@ class GraphStore:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._recorder: Recorder | None = None
-        self._graphs: dict[Hashable, _Graph] = {}
-        self._rehearsals: dict[Hashable, _Rehearsal] = {}
+        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()  # the last used comes last
+        self._rehearsals: OrderedDict[Hashable, _Rehearsal] = OrderedDict()
         self._failure: Refusal | None = None
         self._may_branch = False
 
@@ -78,20 +79,21 @@ class GraphStore:
         return len(self._graphs)
 
     @property
-    def overgrown(self) -> bool:
-        return max(len(self._graphs), len(self._rehearsals)) > KEPT
+    def is_idle(self) -> bool:
+        """Whether no stage has a graph, or is about to get one."""
+        return not self._rehearsals
 
-    def run(self, key: Hashable, sources: Sequence[Source], work: Callable[[], None], caller: Caller) -> Outcome:
-        """`work` may touch only the arena and the weights of `sources`, and `key` must settle all that it launches."""
-        with Pinned(sources, self._device) as pinned:
-            refusal = STREAMED if pinned.streamed else self._failure
-            if pinned.addresses is not None and key in self._rehearsals and refusal is None:
-                captured = (key, pinned.addresses) not in self._graphs
-                if captured:
-                    with known_to_be_pinned(source.layer for source in sources):
-                        refusal = self._capture(key, pinned.addresses, work, caller)
-                if refusal is None and self._replay((key, pinned.addresses), caller):
-                    return Outcome(True, captured)
+    def run(self, key: Hashable, pinned: Pinned, work: Callable[[], None], caller: Caller) -> Outcome:
+        """`work` may touch only the arena and the pinned weights, and `key` must settle all that it launches."""
+        refusal = STREAMED if pinned.streamed else self._failure
+        if pinned.addresses is not None and key in self._rehearsals and refusal is None:
+            self._rehearsals.move_to_end(key)
+            captured = (key, pinned.addresses) not in self._graphs
+            if captured:
+                with known_to_be_pinned(source.layer for source in pinned.sources):
+                    refusal = self._capture(key, pinned.addresses, work, caller)
+            if refusal is None and self._replay((key, pinned.addresses), caller):
+                return Outcome(True, captured)
         with caller.ops.tracing() as steps, caller.arena.listing() as buffers:
             work()
         if not pinned.streamed:  # streamed weights may take another path, and so be no rehearsal for a capture
@@ -100,9 +102,10 @@ class GraphStore:
         return Outcome(refusal=refusal)
 
     def _replay(self, key: Hashable, caller: Caller) -> bool:
+        self._graphs.move_to_end(key)
         graph, tally, buffers = self._graphs[key]
         caller.arena.hold(buffers)
-        if key not in self._graphs:  # the card had no room for a buffer's pages, so it has moved
+        if not self._graphs:  # the card had no room for a buffer's pages, so it has moved
             return False
         graph.replay()
         caller.report.add(tally)
@@ -112,12 +115,12 @@ class GraphStore:
         if len(self._graphs) >= MOST:
             return FULL
         rehearsal = self._rehearsals[key]
-        # When an allocation finds no room, dynamic VRAM evicts weights, and that breaks a capture.
-        needs_room = rehearsal.allocates or (rehearsal.calls_cublas and cublas_allocates())
-        if needs_room and not caller.has_room_to_allocate():
-            return CROWDED if rehearsal.allocates else NO_WORKSPACE
         caller.arena.hold(rehearsal.buffers)
         self._recorder = self._recorder or Recorder(self._device)
+        # When an allocation finds no room, dynamic VRAM evicts weights, and that breaks a capture.
+        needs_room = rehearsal.allocates or (rehearsal.calls_cublas and self._recorder.cublas_allocates)
+        if needs_room and not caller.has_room_to_allocate():
+            return CROWDED if rehearsal.allocates else NO_WORKSPACE
         self._may_branch = not rehearsal.allocates  # a branch never calls cuBLAS
         try:
             with caller.report.withheld() as tally, caller.arena.frozen(), caller.arena.listing() as buffers:
@@ -137,10 +140,13 @@ class GraphStore:
         if self._recorder is not None and not self._recorder.has_its_workspace():
             self.drop()
 
-    def forgive(self) -> None:
+    def finish(self) -> None:
         """Ends a run. A capture may have failed for a passing reason, such as a full card, so the next run tries."""
         if self._failure is not None:
             self.clear()
+        for store in (self._graphs, self._rehearsals):
+            while len(store) > KEPT:
+                store.popitem(last=False)
 
     def drop(self) -> None:
         """Graphs hold the addresses of buffers, so they must go when one moves."""

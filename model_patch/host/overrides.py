@@ -3,6 +3,7 @@
 | Object  | Attribute                              | For                        | By                         |
 |---------|----------------------------------------|----------------------------|----------------------------|
 | module  | `get_offload_stream`                   | a run in which some stream | `on_offload_stream`        |
+| module  | `pin_memory`                           | a run                      | `never_page_locked`        |
 | block   | `forward`                              | one forward                | `block_forwards`           |
 | block   | `forward`, on its modulation           | timing it both ways        | `block_forwards`           |
 | network | `_modules`                             | the first-use check of 2.1 | `first_blocks_only`        |
@@ -46,6 +47,7 @@ from types import MethodType
 from typing import Any
 
 import comfy.model_management
+import comfy.pinned_memory
 import torch
 from torch import Tensor, nn
 
@@ -214,6 +216,16 @@ def off_card(layers: Iterable[Layer]) -> Iterator[Callable[[Layer], None]]:
 
     with _overriding("_v", ((layer, (_NoRoom(), *place[1:])) for layer, place in ranges.items())):
         yield bring_back
+
+
+def never_page_locked(layers: Iterable[Layer]) -> Override:
+    """ComfyUI keeps a copy in locked RAM of each layer that it streams, even of one that is read only once."""
+    spared, pin_memory = set(layers), comfy.pinned_memory.pin_memory
+
+    def pin_others(module: object, *args: Any, **kwargs: Any) -> object:
+        return None if module in spared else pin_memory(module, *args, **kwargs)
+
+    return _overriding("pin_memory", [(comfy.pinned_memory, pin_others)])
 
 
 class _Pinned:

@@ -36,7 +36,7 @@ class Pinned:
     """
 
     def __init__(self, sources: Sequence[Source], device: torch.device) -> None:
-        self._sources, self._device = sources, device
+        self.sources, self._device = sources, device
         self._pins: list[tuple[AddressRange, int, int]] = []
         self.addresses: tuple[int, ...] | None = None
         self.streamed = False
@@ -44,7 +44,7 @@ class Pinned:
     def __enter__(self) -> "Pinned":
         addresses: list[int] = []
         ready = True
-        for layer, tensors, beside in self._sources:
+        for layer, tensors, beside in self.sources:
             if has_functions(layer) or (beside and beside[0].device != self._device):
                 self.streamed = True
                 return self

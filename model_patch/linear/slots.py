@@ -57,15 +57,17 @@ class _Packer:
 
 
 class Slots:
-    """A block always takes the same slot, so its graphs hold whichever other blocks stream."""
+    """The blocks that stream in a forward take the slots in turn."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self.ferry = device, Ferry(device)
         self._slots = [_Slot(device) for _ in range(SLOTS)]
         self._stream: torch.cuda.Stream | None = None
-        self._last_block: int | None = None
+        self._last_block: int | None = None  # that was copied in this run
+        self._turn = 0  # how many have taken a slot in this forward
+        self._used = False  # in this run
         self._run = ExitStack()
-        self._others_have_streamed = False  # since our last copy
+        self._must_wait = False  # whether the card may still be using what the next copy touches
         self.weights: dict[Layer, Weight] = {}  # of the block that runs now, with their LoRAs; empty if it is resident
         self.addresses: Hashable = ()  # of all their tensors
 
@@ -76,22 +78,18 @@ class Slots:
     @contextmanager
     def holding(self, number: int, linears: Sequence[Decision], dtype: torch.dtype) -> Iterator[None]:
         """For what is launched inside, on the current stream."""
-        slot, weights = self._slots[number % SLOTS], {}
+        self._begin(number)
+        slot, weights = self._slots[self._turn % SLOTS], {}
+        self._turn, self._used = self._turn + 1, True
         room = slot.buffer.hold(sum(map(self._room_for, linears)))
         packer, like = _Packer(room), room[:0].view(dtype)
-        if self._last_block is None:
-            self._run.enter_context(overrides.on_offload_stream(self._note_streaming))
-        # The card may still be using what the copies touch: at a forward's start, in new memory, and after any other
-        # layer has streamed, since ComfyUI takes its buffer to be free once the current stream has caught up.
-        starts = self._last_block is None or number <= self._last_block
-        unsettled, self._last_block = starts or not slot.buffer.intact or self._others_have_streamed, number
+        self._must_wait |= not slot.buffer.intact
         try:
-            with self._copying(None if unsettled else slot.read):
+            with self._copying(slot.read):
                 for linear in linears:
                     assert linear.format is not None
                     with linear.format.fetch(linear.layer, like, False) as found, self.ferry.on_card(found) as weight:
                         weights[linear.layer] = packer.weight(weight)._replace(lora=packer.lora(linear.lora))
-            self._others_have_streamed = False
             self.weights, self.addresses = weights, tuple(_addresses(weights.values()))
             yield
         finally:
@@ -99,36 +97,55 @@ class Slots:
             if self._stream is not None:
                 slot.read = torch.cuda.current_stream(self._device).record_event()
 
+    def load(self, number: int, linears: Sequence[Decision], dtype: torch.dtype) -> None:
+        """A block that has room on the card, but is not there yet, goes straight to its own place."""
+        self._begin(number)
+        like = torch.empty(0, dtype=dtype, device=self._device)
+        with self._copying(None):
+            for linear in linears:
+                assert linear.format is not None
+                with linear.format.fetch(linear.layer, like, False):
+                    pass
+
     def finish(self) -> None:
         """Ends a run. If nothing streamed in it, the slots' memory goes back."""
         if self._stream is not None:  # what was allocated on this stream may have been read on the other
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
         self._run.close()
         self.ferry.close()
-        if self._last_block is None:
+        if not self._used:
             self.clear()
-        self._last_block = None
+        self._last_block, self._used = None, False
         for slot in self._slots:
             slot.buffer.let_go()
 
     def clear(self) -> None:
         self._slots = [_Slot(self._device) for _ in range(SLOTS)]
 
+    def _begin(self, number: int) -> None:
+        if self._last_block is None:
+            self._run.enter_context(overrides.on_offload_stream(self._note_streaming))
+        if self._last_block is None or number <= self._last_block:  # a new forward
+            self._turn, self._must_wait = 0, True
+        self._last_block = number
+
     def _note_streaming(self) -> None:
-        self._others_have_streamed = True
+        """ComfyUI takes the buffer of a layer that it streams to be free once the current stream has caught up."""
+        self._must_wait = True
 
     @contextmanager
     def _copying(self, after: torch.cuda.Event | None) -> Iterator[None]:
-        """Without an event, the copies wait for all that has been launched."""
         if self._device.type != "cuda" or not memory.may_copy_ahead():
             yield
             return
         self._stream = self._stream or torch.cuda.Stream(self._device, priority=-2)
         computing = torch.cuda.current_stream(self._device)
-        self._stream.wait_event(after or computing.record_event())
+        if event := computing.record_event() if self._must_wait else after:
+            self._stream.wait_event(event)
         try:
             with torch.cuda.stream(self._stream):
                 yield
+            self._must_wait = False
         finally:
             computing.wait_stream(self._stream)
 

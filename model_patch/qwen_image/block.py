@@ -12,7 +12,7 @@ from ...kernels.qk_norm_rope import qk_norm_rope
 from ...kernels.residual_gate import Gated, residual_gate
 from ..host.modules import layer_at
 from ..linear.apply import why_called
-from ..runtime.blocks import in_slot, run_block
+from ..runtime.blocks import on_card, run_block
 from ..runtime.context import RunContext
 from .buffers import Buffers, Stream
 from .layers import DualBlock, StreamLayers
@@ -25,7 +25,7 @@ Step = Callable[[RunContext, int, StreamLayers, Stream], None]
 def forward(context: RunContext, block: DualBlock, buffers: Buffers) -> None:
     """Updates both streams in place."""
     last = block.number == buffers.last_block
-    with in_slot(context, block):
+    with on_card(context, block):
         run_block(
             context,
             block,

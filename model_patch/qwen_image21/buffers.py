@@ -12,7 +12,7 @@ from ..host.modules import source_of
 from ..host.prefetch import prefetched
 from ..host.types import Options
 from ..runtime.attention import Attention, head_count
-from ..runtime.blocks import in_slot, run_block
+from ..runtime.blocks import on_card, run_block
 from ..runtime.context import RunContext
 from .block import Rows, feed_forward, project, rotate
 from .layers import SingleBlock
@@ -49,7 +49,7 @@ def _attention(context: RunContext, options: Options, *qkv_out: Tensor, planning
 @contextmanager
 def _weights(context: RunContext, block: SingleBlock, options: Options) -> Iterator[None]:
     """For one pass, which fetches each layer once. A block that streams but cannot use a slot is prefetched."""
-    with in_slot(context, block) as streams, prefetched(block.sources if streams else (), context.device, options):
+    with on_card(context, block) as streams, prefetched(block.sources if streams else (), context.device, options):
         yield
 
 

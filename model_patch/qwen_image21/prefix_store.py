@@ -44,6 +44,9 @@ class PrefixStore:
     def ram_size(self) -> int:
         return sum(part.nbytes for part in self._ram)
 
+    def size_in_ram(self, block: int) -> int:
+        return self._in_ram[block].nbytes if block in self._in_ram else 0
+
     def allocate(self, blocks: int, size: int, in_ram: int) -> None:
         """The blocks in RAM are spread evenly among the others, so that each copy has the most work to hide behind."""
         self.discard()

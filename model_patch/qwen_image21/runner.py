@@ -16,9 +16,9 @@ from ..host.sampling import stop_if_cancelled
 from ..host.types import Executor, Transformer
 from ..host.version import missing_from
 from ..linear.apply import why_called
-from ..report.counters import BLOCK
+from ..report.counters import BLOCK, STREAMED_BYTES
 from ..runtime import check, products
-from ..runtime.blocks import in_slot
+from ..runtime.blocks import on_card
 from ..runtime.context import RunContext
 from ..runtime.guard import guarded
 from ..runtime.speedup import MOST_ROWS, Race, Stopwatch
@@ -152,7 +152,7 @@ class SingleStream(BaseRunner):
             if replaced:
                 replaced.advance(block, last)
             else:
-                with in_slot(self._context, block) if forward.prefix else nullcontext():  # one copy for both passes
+                with on_card(self._context, block) if forward.prefix else nullcontext():  # one copy for both passes
                     target.advance(block, self._keys_values(block, last, forward), last)
         if forward.entry is not None and forward.whole is not None:
             forward.entry.table = forward.whole.table[:, forward.entry.rows :].clone()
@@ -175,4 +175,5 @@ class SingleStream(BaseRunner):
             return keys_values if entry is None else entry.put(block.number, keys_values)
         assert entry is not None
         self._report.count("prefix_cache")
+        self._report.count(STREAMED_BYTES, calls=entry.store.size_in_ram(block.number))
         return entry.get(block.number)

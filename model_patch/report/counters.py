@@ -10,6 +10,7 @@ from ...kernels.backend import Refusal
 # Calls by feature and by the refusal that they met; None stands for a native call.
 Tally = Counter[tuple[str, Refusal | None]]
 BLOCK = "block"  # counted like a feature: our forward is its native call, and stock's its fallback
+STREAMED_BYTES = "streamed bytes"  # likewise: the bytes of blocks and prefixes that are copied to the card
 
 
 class Speedup(NamedTuple):

@@ -1,8 +1,9 @@
 """What the families' blocks share: each is bound to its layers once, and runs as two graphs around attention."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 from torch import nn
@@ -19,7 +20,7 @@ from ..linear.apply import why_called
 from ..linear.decision import AS_STOCK, Decision
 from ..linear.formats.protocol import Role
 from ..linear.slots import can_use_a_slot
-from ..report.counters import BLOCK
+from ..report.counters import BLOCK, STREAMED_BYTES
 from .attention import head_count
 from .context import RunContext
 
@@ -68,17 +69,21 @@ class Block(Generic[Layers]):
         layout = (constants, *(linear.layout for linear in (*before.linears, *after.linears)))
         return cls(number, module, layers, before, after, context.state.number_layout(layout))
 
-    @property
+    @cached_property
     def linears(self) -> list[Decision]:
         return [*self.before.linears, *self.after.linears]
 
-    @property
+    @cached_property
     def sources(self) -> list[Source]:
         return [*self.before.sources, *self.after.sources]
 
 
 def layer_name(number: int, name: str) -> str:
     return f"transformer_blocks.{number}.{name}"
+
+
+def block_number(layer_name: str) -> int:
+    return int(layer_name.split(".")[1])
 
 
 def find_layers(module: nn.Module, names: Iterable[str]) -> list[Layer] | Refusal:
@@ -122,19 +127,39 @@ def bind_linears(
 
 
 @contextmanager
-def in_slot(context: RunContext, block: Block[Layers]) -> Iterator[bool]:
-    """A block that streams is copied into a slot, once for all that is launched inside.
+def on_card(context: RunContext, block: Block[Layers]) -> Iterator[bool]:
+    """Pins a block's weights, once for all that is launched inside. Those of a block that streams are put in a slot.
 
     Yields whether the block streams without one, and so layer by layer.
     """
-    slots, uses_graphs = context.state.slots, not (context.why_no_graphs or context.report.is_off("cuda_graph"))
-    with Pinned(() if slots.weights else block.sources, context.device) as pinned:  # or it may be evicted half-way
-        if not (pinned.streamed and uses_graphs and all(map(can_use_a_slot, block.linears))):
-            yield pinned.streamed
-            return
-    context.report.count("streaming")
-    with slots.holding(block.number, block.linears, context.policy.dtype):
+    outer = context.pinned
+    if outer is not None and (outer.addresses is not None or context.state.slots.weights):
         yield False
+        return
+    with ExitStack() as held:
+        context.pinned = _pin(context, block, held)
+        try:
+            yield context.pinned.streamed and not context.state.slots.weights
+        finally:
+            context.pinned = outer
+
+
+def _pin(context: RunContext, block: Block[Layers], held: ExitStack) -> Pinned:
+    slots, linears, dtype = context.state.slots, block.linears, context.policy.dtype
+    if context.loader and block.number:  # by now the run holds its tables and its scratch memory
+        context.loader.claim_room()
+    pinned = held.enter_context(Pinned(block.sources, context.device))
+    if pinned.addresses is not None or not (context.uses_graphs and all(map(can_use_a_slot, linears))):
+        return pinned
+    size = sum(linear.format.size(linear.layer) for linear in linears if linear.format)
+    context.report.count(STREAMED_BYTES, calls=size)
+    if not pinned.streamed:
+        slots.load(block.number, linears, dtype)
+        return held.enter_context(Pinned(block.sources, context.device))
+    held.close()
+    context.report.count("streaming")
+    held.enter_context(slots.holding(block.number, linears, dtype))
+    return held.enter_context(Pinned([*block.before.norms, *block.after.norms], context.device))
 
 
 def run_block(
@@ -167,10 +192,8 @@ def run_block(
 
 def run_stage(context: RunContext, key: Hashable, stage: Stage, work: Callable[[], None]) -> Outcome:
     refusal = context.why_no_graphs or stage.why_called
-    if refusal or context.is_checking or context.report.is_off("cuda_graph"):
+    if refusal or context.is_checking or not context.uses_graphs:
         work()
         return Outcome(refusal=refusal)
-    graphs, slots = context.state.graphs, context.state.slots
-    if slots.weights:
-        return graphs.run((key, slots.addresses), stage.norms, work, context)
-    return graphs.run(key, stage.sources, work, context)
+    with nullcontext(context.pinned) if context.pinned else Pinned(stage.sources, context.device) as pinned:
+        return context.state.graphs.run((key, context.state.slots.addresses), pinned, work, context)

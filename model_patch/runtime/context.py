@@ -1,7 +1,7 @@
 """What the blocks of one network work with during one run."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -9,7 +9,9 @@ import torch
 from ...kernels.backend import Refusal, vendor_refusal
 from ...kernels.dispatch import Dispatcher
 from ..host.attention import int8_attention
+from ..host.loader import Loader
 from ..host.patchers import network
+from ..host.residency import Pinned
 from ..host.types import Layer, Patcher
 from ..linear.apply import Linears
 from ..linear.decision import Decision
@@ -31,20 +33,20 @@ class RunContext:
         plan: Plan,
         state: ModelState,
         report: Report,
-        bring_back: Callable[[Layer], None],
+        loader: Loader | None,
         several_cards: bool,
         attention_8bit: bool = False,
     ) -> None:
-        """`bring_back` lets a layer onto the card that the plan had kept off it."""
         self.patcher, self.network, self.plan, self.policy = patcher, network(patcher), plan, plan.policy
         self.state, self.device, self.arena, self.report = state, state.device, state.arena, report
-        self._bring_back, self.loras = bring_back, state.loras
+        self.loader, self.loras = loader, state.loras
         no_kernels = self.policy.why_no_kernels
         self.ops = Dispatcher(report, dict.fromkeys(features.TRITON, no_kernels) if no_kernels else state.broken)
         self.linears = Linears(self.ops, report, self.arena, state.slots, self.policy.stock_arithmetic)
         self.why_no_graphs = vendor_refusal(self.device) or (SEVERAL_CARDS if several_cards else None)
         self.attended: Counter[Hashable] = Counter()  # the forwards that attention has been through, by its shape
         self.is_checking = False
+        self.pinned: Pinned | None = None  # the weights of the block that runs now
 
         if self.policy.stock_arithmetic:
             report.leave_out(["fused_gelu", "attention"], "it needs our kernels, which do not run here", overrule=False)
@@ -70,13 +72,17 @@ class RunContext:
         self.report.leave_out(["attention_8bit"], reason)
 
     @property
+    def uses_graphs(self) -> bool:
+        return not (self.why_no_graphs or self.report.is_off("cuda_graph"))
+
+    @property
     def attends_in_8_bits(self) -> bool:
         return callable(self.int8_attention)
 
     def decision(self, name: str, layer: Layer, role: Role) -> Decision:
         decision = self.plan.decision(self.patcher, name, layer, role)
-        if decision.copy is None and role is not Role.MODULATION:  # a hook may have come since its copy was planned
-            self._bring_back(layer)
+        if self.loader and decision.copy is None and role is not Role.MODULATION:
+            self.loader.bring_back(layer)  # a hook may have come since its copy was planned
         lora = self.loras.factors(name, decision)
         return decision if lora is None else decision.with_lora(lora)
 

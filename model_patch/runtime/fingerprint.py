@@ -55,7 +55,7 @@ def _ends(tensor: Tensor) -> Tensor:
 def _of_each_row(tensor: Tensor, diagonals: dict[tuple[object, ...], Tensor]) -> Tensor:
     """All of a bias or of a column of scales."""
     raw = tensor.reshape(-1).view(torch.uint8)
-    rows = len(tensor) if tensor.ndim > 1 and tensor.shape[-1] > 1 else 1
+    rows = len(tensor) if tensor.ndim > 1 and tensor.numel() > len(tensor) else 1
     words = raw.view(WORDS[math.gcd(len(raw) // rows, int(raw.storage_offset()), max(WORDS))])
     if rows == 1:
         return words

@@ -1,6 +1,6 @@
 """What stays off the card: layers that a copy stands in for, and modulation or a cache when the room is needed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from ..host import memory
 from ..host.loader import Placement
@@ -10,8 +10,10 @@ from ..host.types import Layer, Patcher
 from ..linear.decision import Decision
 from ..linear.formats.protocol import Role
 from ..linear.plan import Plan
+from .blocks import block_number
 
 GIB = 2**30
+GOLDEN_RATIO = (1 + 5**0.5) / 2
 WORKING_MEMORY = 6 * GIB  # the VAE's at the model's usual sizes, which is more than ours, and LoRAs and tables
 WORKING_MEMORY_WITH_FAST_VAE = 3 * GIB  # which needs about as much as our forward
 MARGIN = GIB // 4  # for what pages are rounded up by, graphs, and the libraries' workspaces
@@ -31,7 +33,7 @@ def place(patcher: Patcher, plan: Plan) -> Placement:
         # ComfyUI rounds its patches into a resident fp8 layer, and not into one that streams.
         modulation = [decision for decision in modulation if decision.lora_in_16_bits and plan.policy.mode == "8bit"]
     off_card = tuple(decision.original for decision in (*replaced, *modulation))
-    return Placement(off_card, _size(modulation), None if fits else _in_order(decisions))
+    return Placement(off_card, _size(modulation), None if fits else _in_order(plan.decisions))
 
 
 def room_for_cache(patcher: Patcher, plan: Plan, working: int, before_weights: bool) -> int:
@@ -51,19 +53,25 @@ def _weights(patcher: Patcher, plan: Plan) -> int:
 
 def _place_movable(patcher: Patcher, plan: Plan) -> Placement:
     """Without dynamic VRAM, only some formats compute alike on the card and off it."""
-    movable = [
-        decision
+    movable = {
+        name: decision
         for name, decision in plan.decisions.items()
         if decision.format and decision.size and decision.format.moves_freely(patcher, name)
-    ]
-    modulation = [decision for decision in movable if decision.role is Role.MODULATION]
+    }
+    modulation = [decision for decision in movable.values() if decision.role is Role.MODULATION]
     if not movable or _workflow_fits(patcher, patcher.model_size()):
         return Placement()
     return Placement(tuple(decision.original for decision in modulation), _size(modulation), _in_order(movable))
 
 
-def _in_order(decisions: Iterable[Decision]) -> dict[Layer, int]:
-    return {decision.original: decision.size for decision in decisions if decision.role is not Role.MODULATION}
+def _in_order(decisions: Mapping[str, Decision]) -> dict[Layer, int]:
+    """The card takes these from the first on. However many fit, the blocks that are left lie evenly among them.
+
+    So each copy has the most work to hide behind. Steps of the golden ratio round a circle have that property.
+    """
+    names = sorted(decisions, key=lambda name: block_number(name) * GOLDEN_RATIO % 1)
+    in_order = (decisions[name] for name in names)
+    return {decision.layer: decision.size for decision in in_order if decision.role is not Role.MODULATION}
 
 
 def _workflow_fits(patcher: Patcher, weights: int) -> bool:

@@ -20,7 +20,8 @@ from ..linear.loras import Loras
 from ..linear.slots import Slots
 from .table import Table
 
-# Without dynamic VRAM, ComfyUI cannot evict the arena. A large one is given back if the VAE would miss the room.
+# Without dynamic VRAM, ComfyUI cannot evict the arena. It is given back if no graph needs its addresses, or if it is
+# large and the VAE would miss the room.
 LARGE_ARENA = 2**30
 ROOM_FOR_VAE = 8  # times the arena, as both grow with the picture
 
@@ -66,13 +67,11 @@ class ModelState:
         self.arena.let_go()
         for buffer in (self.loras.buffer, self.modulation.buffer):
             buffer.let_go(worth_keeping=True)
-        self.graphs.forgive()
+        self.graphs.finish()
         held = self.arena.unevictable
-        if held > LARGE_ARENA and free_memory(self.device) < ROOM_FOR_VAE * held:
+        if held and (self.graphs.is_idle or (held > LARGE_ARENA and free_memory(self.device) < ROOM_FOR_VAE * held)):
             self.graphs.clear()
             self.arena.clear()
-        elif self.graphs.overgrown:
-            self.graphs.clear()
 
     def release(self) -> None:
         """Gives back all VRAM, and gives what failed another chance."""

@@ -126,7 +126,7 @@ class Encoding:
         state.running = True
         self._patches.callback(_finish, state)
         state.graphs.verify()
-        return RunContext(self._patcher, Plan(policy, {}), state, self._report, lambda layer: None, several_cards=False)
+        return RunContext(self._patcher, Plan(policy, {}), state, self._report, loader=None, several_cards=False)
 
     def _weights_key(self, tower: nn.Module) -> Hashable:
         if tower not in self._fingerprints:

@@ -98,13 +98,14 @@ class FastVae(vaes.Vae):  # type: ignore[misc]
         if pixels is None:
             return work(call)
         how = vaes.encoding_key(self), network is None, pixels.stride()  # stock's rounding follows the layout
-        latent: Tensor | None = self.remembered.recall((how, self._fingerprint()), pixels)
-        if latent is not None:
+        known = self.remembered.recall(how, pixels)
+        if known is not None and known["weights"] == self._fingerprint():
+            latent: Tensor = known["latent"]
             report.count(REMEMBERED)
         else:
             latent = work(call)
             if not call.fell_back_to_tiles:
-                self.remembered.keep((how, self._fingerprint()), pixels, latent)  # now that the weights are loaded
+                self.remembered.keep(how, pixels, {"latent": latent, "weights": self._fingerprint()})
         self.remembered.trim()
         return latent
 

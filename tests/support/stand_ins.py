@@ -54,6 +54,8 @@ def _overwrite(old, new):
 
 
 class Recorder:
+    cublas_allocates = False
+
     def __init__(self, device):
         pass
 

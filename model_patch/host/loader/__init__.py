@@ -31,9 +31,11 @@ class Loader:
     def __init__(self, guider: Guider, patcher: Patcher, placement: Placement, run: ExitStack) -> None:
         self._patcher, self._placement, self._contract = patcher, placement, Contract()
         self._size = patcher.model_size()
-        self._addresses, self._copies_addresses = Addresses(patcher), placement.copies and Addresses(placement.copies)
+        self._addresses = Addresses(patcher)
+        self._copies_addresses = Addresses(placement.copies) if placement.copies else None
         self._placed, self._off_card = run.enter_context(ExitStack()), run.enter_context(ExitStack())
         self._bring_back: Callable[[Layer], None] = lambda layer: None
+        self._unclaimed: list[Addresses] = []
         run.enter_context(self._loading(patcher))
         for one in filter(None, (patcher, placement.copies)):
             self._placed.enter_context(prefetch.released_on_error(one.model))
@@ -49,17 +51,25 @@ class Loader:
 
     def after_load(self) -> int:
         """Comes before the first forward. Returns how many bytes of modulation really are off the card."""
-        (off_card, modulation_bytes, ordered, copies, *_), contract = self._placement, self._contract
+        (off_card, modulation_bytes, ordered, *_), contract = self._placement, self._contract
         if not self._patcher.is_dynamic():
             return 0 if any(map(is_loaded, off_card)) else modulation_bytes
         if not (off_card or ordered):
             return 0
         with contract.checked():
-            if ordered and copies and self._copies_addresses:
-                self._placed.enter_context(self._copies_addresses.rearranged(list(copies.model.modules())))
+            if ordered and self._copies_addresses:
+                self._placed.enter_context(self._copies_addresses.rearranged(list(ordered)))
             self._placed.enter_context(self._addresses.rearranged([*(ordered or ()), *off_card]))
+            self._off_card.enter_context(overrides.never_page_locked(off_card))
+            self._unclaimed = list(filter(None, (self._copies_addresses, self._addresses)))
             self._bring_back = self._off_card.enter_context(overrides.off_card(off_card))
         return 0 if contract.refusal else modulation_bytes
+
+    def claim_room(self) -> None:
+        """Settles which blocks stay on the card, at the first call. It may evict whatever the run does not yet hold."""
+        while self._unclaimed:
+            with self._contract.checked():
+                self._unclaimed.pop(0).claim(self._placement.ordered or ())
 
     def bring_back(self, layer: Layer) -> None:
         """Lets a layer onto the card after all."""

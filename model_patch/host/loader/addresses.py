@@ -5,7 +5,7 @@ would so stream its attention layers, and need a slot. A model has no more addre
 memory, so we only rearrange those that ComfyUI gave out. After the run it finds them as it left them.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from .reloading import are_same, traces_of_load
 Place = tuple[Any, int, int]  # ComfyUI's `_v`: the model's address range, an address in it, and a size
 CONTENTS = ("_v_signature", "_v_weight", "_v_bias")  # by which ComfyUI knows that a layer's pages hold its weights
 ALIGNMENT = 4096  # a multiple of ComfyUI's
+CLAIM_STEP = 2**27  # bytes: less than a block
 
 
 class _Left(NamedTuple):
@@ -39,6 +40,7 @@ class Addresses:
     def __init__(self, patcher: Patcher) -> None:
         self._patcher, left = patcher, _left.pop(patcher.model, None)
         self._left = left if left and are_same(left.load, traces_of_load(patcher)) else None
+        self._places: dict[Layer, Place] = {}
 
     @contextmanager
     def rearranged(self, last: Sequence[Layer]) -> Iterator[None]:
@@ -46,7 +48,7 @@ class Addresses:
         model = self._patcher.model
         stocks: dict[Layer, Place] = {layer: vars(layer)["_v"] for layer in model.modules() if "_v" in vars(layer)}
         pages = _range_of(stocks)
-        ours = _rearranged(stocks, last)
+        self._places = ours = _rearranged(stocks, last)
         places = tuple((id(layer), *place[1:]) for layer, place in ours.items())
         left = self._left
         if left and left.layout == (model.current_weight_patches_uuid, places) and not any(map(_was_filled, stocks)):
@@ -63,6 +65,21 @@ class Addresses:
             prefetch.release(model)  # while the layers have the addresses that were pinned
             contents = [_move(layer, stocks[layer], {}) for layer in ours]
             _left[model] = _Left((model.current_weight_patches_uuid, places), traces_of_load(self._patcher), contents)
+
+    def claim(self, layers: Iterable[Layer]) -> None:
+        """Maps the pages of `layers`, which are in the order of their addresses, for as long as the card has room.
+
+        The layers run in another order. Left to that, high ones would take the room, and be evicted in mid-step.
+        """
+        places = [self._places[layer] for layer in layers if layer in self._places]
+        if not places:
+            return
+        (pages, first, _), (_, last, size) = places[0], places[-1]
+        for start in range(first, last + size, CLAIM_STEP):
+            step = min(CLAIM_STEP, last + size - start)
+            if pages.fault(start, step) is None:
+                return
+            pages.unpin(start, step)
 
 
 def _range_of(places: dict[Layer, Place]) -> Any:

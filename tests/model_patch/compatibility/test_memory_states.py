@@ -123,7 +123,7 @@ def test_blocks_replay_whether_they_are_resident_or_stream(mode):
 @pytest.mark.gpu
 @dynamic_only
 @pytest.mark.parametrize(("mode", "format"), [("fast", "fp8"), ("8bit", "fp8"), ("8bit", "bf16")])
-def test_on_a_small_card_the_first_blocks_are_whole(monkeypatch, mode, format):
+def test_on_a_small_card_the_blocks_that_stay_are_whole(monkeypatch, mode, format):
     """In ComfyUI's own order, this share holds modulation and some of the MLPs."""
     resident = sample(moded(load(format=format), mode))
     monkeypatch.setattr(memory, "room", lambda device: 2**30)  # enough for the LoRA's factors

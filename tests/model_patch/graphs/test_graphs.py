@@ -9,14 +9,14 @@ import torch
 from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.model_patch.graphs import buffer, store
-from qwen_fast.model_patch.graphs.capture import Recorder, cublas_allocates
+from qwen_fast.model_patch.graphs.capture import Recorder
 from qwen_fast.model_patch.qwen_image import block
 from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MODULATION, seeded_lora
 
 pytestmark = pytest.mark.gpu
-keeps_workspaces = pytest.mark.skipif(cublas_allocates(), reason="this PyTorch keeps no cuBLAS workspaces")
+keeps_workspaces = pytest.mark.skipif(torch.__version__ >= "2.15", reason="this PyTorch keeps no cuBLAS workspaces")
 
 
 def state(patcher):
@@ -46,6 +46,19 @@ def test_thirty_prompt_lengths_keep_a_bounded_number_of_graphs(monkeypatch):
         assert_fast_path(ours)
         assert len(state(ours).graphs) <= 24
     assert all(torch.equal(sample(stock, text(7 + index)), result) for index, result in enumerate(results))
+
+
+@pytest.mark.parametrize("mode", ["exact", "fast"])
+def test_a_size_in_use_keeps_its_graphs_while_others_come_and_go(monkeypatch, mode):
+    """Freeing a graph must leave the others their cuBLAS workspace."""
+    monkeypatch.setattr(store, "KEPT", 8)
+    ours, usual = moded(model(), mode), {"size": (512, 512), "cfg": 1.0}
+    expected = [sample(ours, **usual) for _ in range(2)][-1]
+    for side in (256, 288, 320, 256):
+        sample(ours, size=(side, side), cfg=1.0)
+        assert (last_status(ours)["graphs"]["captures"], len(state(ours).graphs)) == (2, 8)
+        assert torch.equal(sample(ours, **usual), expected)
+        assert last_status(ours)["graphs"] == {"captures": 0, "replays": 6}
 
 
 def test_in_fast_a_new_prompt_length_replays_the_last_one_s_graphs():
@@ -185,12 +198,11 @@ def test_unloading_frees_cublas_workspaces_unless_a_graph_may_point_at_one(forei
     ours, other_pack = moded(model()), Recorder(torch.device("cuda", 0))
     sample(ours)
     assert_fast_path(ours)
-    if foreign_graph:
-        other_pack.record(torch.ones(1, device="cuda").neg_)
+    graphs = [other_pack.record(torch.ones(1, device="cuda").neg_)] if foreign_graph else []
     other_pack.has_its_workspace()
     gc.collect()  # earlier tests' graphs
     comfy.model_management.unload_all_models()
-    assert other_pack.has_its_workspace() == foreign_graph
+    assert other_pack.has_its_workspace() == bool(graphs)
     other_pack.close()
 
 

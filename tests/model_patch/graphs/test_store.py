@@ -10,7 +10,7 @@ from qwen_fast.kernels.operation import Eager
 from qwen_fast.model_patch.graphs import store
 from qwen_fast.model_patch.graphs.arena import Arena
 from qwen_fast.model_patch.graphs.store import GraphStore, Outcome
-from qwen_fast.model_patch.host.residency import Source
+from qwen_fast.model_patch.host.residency import Pinned, Source
 from qwen_fast.model_patch.report.counters import Report
 
 pytest.importorskip("triton")
@@ -33,7 +33,11 @@ class Stage:
         return self.room
 
     def run(self, times=1, key="stage"):
-        return [self.graphs.run(key, [Source(self.layer)], self._work, self) for _ in range(times)]
+        return [self.once(key, self._work) for _ in range(times)]
+
+    def once(self, key, work):
+        with Pinned([Source(self.layer)], CPU) as pinned:
+            return self.graphs.run(key, pinned, work, self)
 
     def _work(self):
         self.python_calls += 1
@@ -73,8 +77,8 @@ def test_a_capture_never_reaches_the_address_range(stage):
         pins.append(stage.pages.pins)
         pages.unpin(address, size)
 
-    assert [stage.graphs.run("key", [Source(stage.layer)], fetch, stage) for _ in range(2)] == [EAGER, CAPTURED]
-    assert pins == [1, 1]  # the eager call's own pin, and then the store's alone
+    assert [stage.once("key", fetch) for _ in range(2)] == [EAGER, CAPTURED]
+    assert pins == [2, 1]  # the eager call's own pin and the caller's, and then the caller's alone
 
 
 def test_after_an_eviction_the_graph_waits_for_its_weights(stage):
@@ -123,11 +127,19 @@ def test_the_store_is_bounded(stage, monkeypatch):
     assert [stage.run(2, key)[1] for key in "abc"] == [CAPTURED, CAPTURED, Outcome(refusal=store.FULL)]
 
 
+def test_between_runs_the_least_recently_used_graphs_leave(stage, monkeypatch):
+    monkeypatch.setattr(store, "KEPT", 2)
+    for key in "abac":
+        stage.run(2, key)
+    stage.graphs.finish()
+    assert [stage.run(key=key) for key in "acb"] == [[REPLAYED], [REPLAYED], [EAGER]]
+
+
 def test_the_next_run_tries_again_after_a_failed_capture(stage):
     stage.run()
     stage.fault = torch.OutOfMemoryError()
     assert stage.run(2)[1].refusal
-    stage.graphs.forgive()
+    stage.graphs.finish()
     assert stage.run(2) == [EAGER, CAPTURED]
 
 
@@ -146,5 +158,5 @@ def test_a_capture_that_needs_a_new_buffer_fails_before_it_allocates(stage):
     def work():
         stage.arena.take(next(names), (4,), torch.float32)
 
-    outcomes = [stage.graphs.run("key", [], work, stage) for _ in range(2)]
+    outcomes = [stage.once("key", work) for _ in range(2)]
     assert "'new' was not ready" in outcomes[1].refusal.reason

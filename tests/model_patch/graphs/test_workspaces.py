@@ -8,6 +8,7 @@ from qwen_fast.kernels.dispatch import Dispatcher
 from qwen_fast.kernels.formats import Weight
 from qwen_fast.model_patch.graphs import capture, store
 from qwen_fast.model_patch.graphs.arena import Arena
+from qwen_fast.model_patch.host.residency import Pinned
 from qwen_fast.model_patch.linear.matmul import Matmuls, Product
 from qwen_fast.model_patch.report.counters import Report
 
@@ -25,22 +26,25 @@ class Caller:
 
 
 @pytest.mark.parametrize(
-    ("version", "setting", "room", "captured"),
-    [
-        ("2.14.1", "", False, True),
-        ("2.15.0", "", False, False),
-        ("2.15.0", "", True, True),
-        ("2.16.0", "1", False, True),
-    ],
+    ("version", "keeps_workspaces", "allocates"),
+    [("2.14.1", False, False), ("2.15.0", False, True), ("2.16.0", True, False)],
 )
-def test_a_product_that_allocates_its_workspace_needs_room(monkeypatch, version, setting, room, captured):
+def test_only_a_new_pytorch_that_kept_no_workspace_allocates_one(monkeypatch, version, keeps_workspaces, allocates):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    monkeypatch.setattr(capture.Recorder, "_keeps_workspaces", keeps_workspaces)
+    assert object.__new__(capture.Recorder).cublas_allocates == allocates
+
+
+@pytest.mark.parametrize(
+    ("allocates", "room", "captured"), [(False, False, True), (True, False, False), (True, True, True)]
+)
+def test_a_product_that_allocates_its_workspace_needs_room(monkeypatch, allocates, room, captured):
     pytest.importorskip("triton")
     monkeypatch.setattr(store, "Recorder", stand_ins.Recorder)
+    monkeypatch.setattr(stand_ins.Recorder, "cublas_allocates", allocates)
     caller = Caller(room)
-    caller.graphs.run("key", [], caller.multiply, caller)
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
-    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", setting)
-    outcome = caller.graphs.run("key", [], caller.multiply, caller)
+    with Pinned([], CPU) as pinned:
+        _, outcome = (caller.graphs.run("key", pinned, caller.multiply, caller) for _ in range(2))
     assert outcome.captured == captured
     assert captured or "TORCH_CUBLAS_WORKSPACE_CACHE=1" in outcome.refusal.fix
 

@@ -6,6 +6,7 @@ import pytest
 from sampling import model
 from stand_ins import AddressRange
 
+from qwen_fast.model_patch.host.loader import addresses
 from qwen_fast.model_patch.host.loader.addresses import Addresses
 from qwen_fast.model_patch.host.loader.contract import UnknownLoaderError
 from qwen_fast.model_patch.linear.formats.protocol import Role
@@ -41,6 +42,19 @@ def test_the_blocks_come_in_order_within_comfyui_s_range_and_go_back(staged):
     assert all(sum(ours[one]) <= ours[other][0] for one, other in pairwise(in_order))
     assert end(ours) < end(stocks) + 4096
     assert places(patcher) == stocks != ours
+
+
+def test_room_is_claimed_from_the_lowest_address_up_and_nothing_stays_pinned(staged, monkeypatch):
+    patcher, pages, layers = staged
+    faults, fault = [], pages.fault
+    monkeypatch.setattr(addresses, "CLAIM_STEP", 2**16)
+    monkeypatch.setattr(pages, "fault", lambda *place: faults.append(place) or fault(*place))
+    ours = Addresses(patcher)
+    with ours.rearranged(layers):
+        first, pages.limit = layers[0]._v[1], layers[12]._v[1]
+        ours.claim(layers)
+    assert [start for start, _ in faults] == list(range(first, pages.limit + 1, 2**16))
+    assert pages.pins == 0
 
 
 def test_no_layer_takes_another_s_pages_for_its_own(staged):

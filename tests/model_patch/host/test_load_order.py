@@ -28,6 +28,7 @@ from qwen_fast.tools.seeded import MODULATION
 
 BLOCKS = 3
 TYPES = ["Q4_K"]
+FIRST_TO_STREAM = (1, 2, 0)
 TO_COME, SLOTS_TO_COME = preparation._to_come, preparation._slots_to_come
 
 
@@ -58,9 +59,11 @@ def modulation(patcher):
     return {key for key in linears(patcher) if key[1] in MODULATION}
 
 
-def room_without(patcher, last_blocks):
+def room_without(patcher, streamed):
     """Bytes for all but modulation and that many blocks."""
-    gone = [layer for (n, name), layer in linears(patcher).items() if name in MODULATION or n >= BLOCKS - last_blocks]
+    gone = [
+        layer for (n, name), layer in linears(patcher).items() if name in MODULATION or n in FIRST_TO_STREAM[:streamed]
+    ]
     return patcher.model_size() - sum(layer.weight.nbytes for layer in gone)
 
 
@@ -80,10 +83,12 @@ def test_whole_blocks_are_loaded_and_modulation_is_not(monkeypatch, stock_share,
     stock = gguf_model(BLOCKS, TYPES)
     if stock_share:
         stock.partially_load(stock.load_device, stock_share * stock.model_size())
-    for last_blocks in (0, 1, 2, 0):
-        room = room_without(stock, last_blocks)
+    for streamed in (0, 1, 2, 0):
+        room = room_without(stock, streamed)
         load(with_lora(stock), room)
-        assert off_card(stock) == modulation(stock) | {key for key in linears(stock) if key[0] >= BLOCKS - last_blocks}
+        assert off_card(stock) == modulation(stock) | {
+            key for key in linears(stock) if key[0] in FIRST_TO_STREAM[:streamed]
+        }
         assert stock.loaded_size() <= room
     load(stock, 1e32)
     assert off_card(stock) == modulation(stock)
@@ -114,7 +119,7 @@ def test_room_is_left_for_the_arena_and_for_lora_factors(monkeypatch):
     load(stock, room)
     assert off_card(stock) == modulation(stock)
     load(with_lora(stock), room)
-    assert {number for number, _ in off_card(stock) - modulation(stock)} == {BLOCKS - 1}
+    assert {number for number, _ in off_card(stock) - modulation(stock)} == {FIRST_TO_STREAM[0]}
 
 
 def test_room_is_left_for_slots_only_if_a_block_streams(monkeypatch):
@@ -229,7 +234,7 @@ def test_a_clone_that_another_pack_loads_is_placed_as_ours(monkeypatch):
     allow(monkeypatch, room := room_without(ours, 1))
     sample(ours, **BRIEF)
     assert_fast_path(ours, graphs=False)
-    assert off_card(ours) == modulation(ours) | {key for key in linears(ours) if key[0] == BLOCKS - 1}
+    assert off_card(ours) == modulation(ours) | {key for key in linears(ours) if key[0] == FIRST_TO_STREAM[0]}
     assert ours.loaded_size() <= room
     assert "off the card" in last_status(ours)["notes"][0]
 
@@ -273,7 +278,7 @@ def test_all_blocks_replay_and_offloading_changes_no_bit(monkeypatch, mode):
         crossed, carrying = [], ferry._Rings.carrying
         smaller.setattr(ferry._Rings, "carrying", lambda rings, parts: crossed.append(1) or carrying(rings, parts))
         assert torch.equal(sample(ours, cfg=1.0), resident)
-    assert (2, "attn.to_q") in off_card(stock)
+    assert (FIRST_TO_STREAM[0], "attn.to_q") in off_card(stock)
     if ON_GPU:  # on a CPU an offloaded layer is where it was
         assert last_status(ours)["graphs"]["replays"] == 3 * BLOCKS - 1  # the first call in a slot runs eagerly
         assert len(crossed) >= 3 * 12  # steps, and a block's layers

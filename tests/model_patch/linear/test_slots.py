@@ -1,9 +1,11 @@
 """Blocks that stream go through slots: they replay graphs, and give the bytes of resident ones."""
 
 from contextlib import contextmanager
+from itertools import pairwise
 
 import comfy.model_management
 import comfy.ops
+import comfy.pinned_memory
 import comfy.sd
 import nodes
 import pytest
@@ -34,12 +36,17 @@ def _a_small_card(monkeypatch):
         monkeypatch.setattr(slots, "SLOTS", 1)  # so that two blocks share one
 
 
+def elsewhere(sources, device):
+    has_linears = any(hasattr(source.layer, "in_features") for source in sources)
+    return Pinned(sources, torch.device("meta") if has_linears else device)
+
+
 @contextmanager
 def streaming(share=0.3):
     """On a CPU every weight is where the model computes, so there the blocks are only said to stream."""
     with pytest.MonkeyPatch.context() as patch, room_for(share if ON_GPU else 2):
         if not ON_GPU:
-            patch.setattr(blocks, "Pinned", lambda sources, device: Pinned(sources, torch.device("meta")))
+            patch.setattr(blocks, "Pinned", elsewhere)
         yield
 
 
@@ -64,6 +71,7 @@ def run(family, patcher):
 def assert_in_slots(patcher):
     assert_fast_path(patcher)
     assert last_status(patcher)["features"]["streaming"]["calls"] > 0
+    assert last_status(patcher)["streamed_bytes"] > 0
 
 
 CASES = [
@@ -171,6 +179,45 @@ class TestOnACard:
                 ours = moded(tuned(plain, *change))
                 assert torch.equal(run("20B", ours), result)
                 assert_in_slots(ours)
+
+    def test_the_blocks_that_stream_lie_among_the_others_and_take_the_slots_in_turn(self, monkeypatch):
+        taken, holding = {}, slots.Slots.holding
+
+        @contextmanager
+        def noting(self, number, *args):
+            with holding(self, number, *args):
+                taken[number] = self.addresses[0]
+                yield
+
+        monkeypatch.setattr(slots.Slots, "holding", noting)
+        with streaming(0.5):
+            run("20B", moded(load("20B", "fp8")))
+        numbers = sorted(taken)
+        assert 2 <= len(numbers) <= 4
+        assert numbers[-1] - numbers[0] >= len(numbers)
+        assert all(taken[one] != taken[other] for one, other in pairwise(numbers))
+
+    @pytest.mark.parametrize("slow", [False, True])
+    def test_blocks_that_were_evicted_replay_as_they_come_back(self, monkeypatch, slow):
+        ours, cast = moded(load("20B", "fp8")), comfy.ops.cast_modules_with_vbar
+        expected = [run("20B", ours) for _ in range(2)][-1]
+        assert last_status(ours)["streamed_bytes"] == 0
+        ours.model.dynamic_vbars[ours.load_device].free_memory(2**40)
+        if slow:
+            monkeypatch.setattr(
+                comfy.ops, "cast_modules_with_vbar", lambda *args: torch.cuda._sleep(DELAY) or cast(*args)
+            )
+        assert torch.equal(run("20B", ours), expected)
+        assert last_status(ours)["streamed_bytes"] > 0
+        assert last_status(ours)["graphs"] == {"captures": 0, "replays": 3 * BLOCKS}
+
+    def test_modulation_that_stays_off_the_card_takes_no_locked_ram(self):
+        with streaming(0):
+            ours = moded(model(BLOCKS, format="fp8"))
+            run("20B", ours)
+        block = ours.model.diffusion_model.transformer_blocks[1]
+        assert comfy.pinned_memory.get_pin(block.attn.to_q) is not None
+        assert comfy.pinned_memory.get_pin(block.img_mod[1]) is None
 
     def test_slots_go_back_when_nothing_streams(self):
         with streaming():

@@ -1,6 +1,7 @@
 """What stays off the card. Without dynamic VRAM, a stand-in gives the layers their addresses."""
 
 import json
+from itertools import pairwise
 
 import pytest
 from comfy.patcher_extension import WrappersMP
@@ -10,6 +11,10 @@ from stand_ins import AddressRange
 
 from qwen_fast.model_patch.host import memory
 from qwen_fast.model_patch.host.residency import Source, is_streamed
+from qwen_fast.model_patch.linear.decision import Decision
+from qwen_fast.model_patch.linear.formats.protocol import Role
+from qwen_fast.model_patch.runtime import placement
+from qwen_fast.model_patch.runtime.blocks import layer_name
 from qwen_fast.model_patch.status import last_status
 
 pytestmark = pytest.mark.kernels
@@ -57,6 +62,17 @@ def test_modulation_leaves_the_card_only_when_the_rest_needs_its_room(stock, mon
     assert off_card(ours) == {"img_mod.1", "txt_mod.1"}
     assert "off the card" in last_status(ours)["notes"][0]
     assert not is_streamed([Source(layer(ours, "img_mod.1"))], ours.load_device)
+
+
+@pytest.mark.parametrize("blocks", [32, 60])
+def test_however_many_blocks_fit_the_others_lie_evenly_among_them(blocks):
+    decisions = {layer_name(number, "attn.to_q"): Decision(number, Role.IMAGE, None) for number in range(blocks)}
+    order = list(placement._in_order(decisions))
+    assert order[0] == 0
+    for resident in range(1, blocks):
+        for part in (order[:resident], order[resident:]):
+            widest = max(after - before for before, after in pairwise([-1, *sorted(part), blocks]))
+            assert widest <= 2.5 * blocks / len(part)
 
 
 def test_addresses_that_we_do_not_know_leave_the_placing_to_comfyui(stock, monkeypatch):
