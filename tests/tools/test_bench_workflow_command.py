@@ -74,6 +74,8 @@ def test_a_workflow_is_timed_compared_and_profiled(model_file, tmp_path, capsys)
     assert "loader" not in later["nodes"]
     assert sum(later["nodes"].values()) == pytest.approx(later["seconds"], abs=0.2)
     assert exact["times"]["sampler"]["speed_up"] == stock["prompts"][1]["nodes"]["sampler"] / later["nodes"]["sampler"]
+    assert exact["step"]["ms"] == later["statuses"][0]["ms_per_step"]
+    assert stock["peak_ram_gib"]["resident"] > stock["peak_ram_gib"]["pinned"] >= 0
     assert exact["profile"]["sampler"]["kernels"]["top"]
     assert "mine, exact: KSampler (sampler)" in (output / "profiles.txt").read_text()
     assert "Starting server" in (output / "servers.log").read_text()
@@ -210,6 +212,7 @@ def fake_servers(*outcomes):
     device = {"name": "card", "vram_free": GIB}
     stats = {"system": {"comfyui_version": "0", "pytorch_version": "0"}, "devices": [device]}
     server.client.get.return_value = stats
+    server.client.post.return_value = {"resident": 3 * GIB, "pinned": GIB}
     return SimpleNamespace(new=MagicMock(side_effect=lambda: nullcontext(server)), server=server, cache=None)
 
 
@@ -229,6 +232,23 @@ def test_a_failure_loses_no_other_result_and_a_fallback_is_shown(tmp_path):
     assert report.failed
     for words in ("compile: FAILED: Waited", "NO: stock blocks", "a hook", "fallback: it is patched", "2.000 1.00x"):
         assert words in report.text()
+
+
+@pytest.mark.parametrize(("streaming", "floor"), [({}, "100.0"), ({"bytes": 4e9}, "100.0"), ({"bytes": 6e9}, "150.0")])
+def test_a_step_s_floor_is_the_larger_of_compute_and_copy(streaming, floor, monkeypatch):
+    def status(ms, replays, **features):
+        counts = {"blocks": {"pack": 200, "stock": 0}, "graphs": {"replays": replays}}
+        return {"verdict": "sped up", "steps": 4, "ms_per_step": ms, "features": features, **counts}
+
+    pool = fake_servers(status(900, 0), status(160, 190, streaming=streaming), status(900, 0), status(100, 200))
+    monkeypatch.setattr(card, "Card", MagicMock())
+    report = Report(None, {})
+    report.set_bandwidth(10e9)
+    Runner(pool, report, {}, 1).run("fast", jobs(7, None), profile=False)
+    _, capped, whole = ({" ".join(row.split()) for row in part.splitlines()} for part in report.text().split("\n\n"))
+    assert {"step, ms 160.0", f"its floor {floor}", "compute 100.0", "block calls replayed 95.0%"} <= capped
+    assert {"step, ms 100.0", "block calls replayed 100.0%", "peak RAM, GiB 3.00", "pinned 1.00"} <= whole
+    assert not any("floor" in row for row in whole)
 
 
 def test_each_cap_fills_the_card_and_loads_the_models_into_a_smaller_range(monkeypatch):

@@ -12,6 +12,21 @@ from ..host import GIB, ToolError
 SAMPLE_SECONDS = 0.05
 CONTEXT_BYTES = GIB // 2  # about what an idle server holds
 SETTLE_SECONDS = 2.0  # comfy-aimdo does not reread the card's free memory for every allocation
+COPY_BYTES, COPIES = 256 * 2**20, 8
+
+
+def copy_bandwidth() -> float:
+    """Bytes a second from pinned RAM to the card, by the fastest of a few copies."""
+    source = torch.zeros(COPY_BYTES, dtype=torch.uint8, pin_memory=True)
+    target, seconds = source.cuda(), []
+    for _ in range(COPIES):
+        start = time.perf_counter()
+        target.copy_(source)
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    del target
+    torch.cuda.empty_cache()
+    return COPY_BYTES / min(seconds)
 
 
 class Card:

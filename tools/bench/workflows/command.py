@@ -4,12 +4,12 @@ import argparse
 import importlib.util
 import itertools
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
-from ...host import SHARED_MEMORY, ToolError, comfyui_path, has_nvidia_gpu, shared_memory_holds
+from ...host import SHARED_MEMORY, ToolError, comfyui_path, has_nvidia_gpu, shared_memory_holds, start_host
 from ...worker import Cache
 from . import contenders, files, graph, pictures, prompts
 from .contenders import CONTENDERS, STOCK
@@ -46,8 +46,13 @@ def run(options: argparse.Namespace) -> int:
         with ThreadPoolExecutor() as pool:
             sizes = _picture_sizes(jobs, options, models)
             written = pool.map(pictures.write_picture, (inputs / name for name in sizes), sizes.values())
-            links = {file: files.write(content, kept) for file, content in seeded.items()}
+            _seed(seeded.values(), kept)
             list(written)
+        if any(options.vram):  # which also loads PyTorch while the servers are still starting
+            from ..card import copy_bandwidth
+
+            report.set_bandwidth(copy_bandwidth())
+        links = {file: kept / content.file_name for file, content in seeded.items()}
         runner = Runner(servers, report, links, options.timeout)
         stack.callback(lambda: print(f"\n{report.text()}", flush=True))
         if cache:
@@ -107,6 +112,15 @@ def _models_folder(options: argparse.Namespace, wanted: Sequence[files.Wanted]) 
         raise ToolError(lack)
     print(lack, flush=True)
     return None
+
+
+def _seed(contents: Iterable[files.Seeded], folder: Path) -> None:
+    paths = {seeded: folder / seeded.file_name for seeded in contents}
+    if absent := {seeded: path for seeded, path in paths.items() if not path.is_file()}:
+        start_host(["--cpu"])
+        from .seeding import write_files
+
+        write_files(absent)
 
 
 def _picture_sizes(jobs: Sequence[Job], options: argparse.Namespace, models: Path | None) -> dict[str, tuple[int, int]]:

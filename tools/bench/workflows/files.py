@@ -2,13 +2,12 @@
 
 import importlib.util
 import re
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from ... import recipe, recipe21
-from ...host import ToolError, comfyui_path, start_host
+from ...host import ToolError, comfyui_path
 from ...server.examples import Json
 
 MODELS, ENCODERS, VAES, LORAS = "diffusion_models", "text_encoders", "vae", "loras"
@@ -101,51 +100,3 @@ def seeded_for(file: Wanted, blocks: int | None) -> Seeded:
     if seeded.format not in known:
         raise ToolError(f"{file.name} can be seeded only as {', '.join(known)}. Give the real file with --models.")
     return seeded
-
-
-def write(seeded: Seeded, folder: Path) -> Path:
-    """Unless it is there already."""
-    path, start = folder / seeded.file_name, time.perf_counter()
-    if not path.is_file():
-        start_host(["--cpu"])
-        import torch
-
-        (_write_21 if seeded.is_21 else _write_20b)(seeded, path)
-        torch.cuda.empty_cache()
-        print(f"{path.name}: {path.stat().st_size / 1e9:.1f} GB in {time.perf_counter() - start:.1f} s", flush=True)
-    return path
-
-
-def _write_21(seeded: Seeded, path: Path) -> None:
-    from ...seeded.qwen_image21.files import write_lora_file21, write_model_file21
-    from ...seeded.vae import write_vae_file21
-
-    if seeded.folder == MODELS:
-        write_model_file21(path, blocks=seeded.blocks, format=seeded.format)
-    elif seeded.folder == LORAS:
-        write_lora_file21(path, blocks=seeded.blocks)
-    elif seeded.folder == VAES:
-        write_vae_file21(path)
-    else:
-        from ...seeded.qwen3_vl import write_qwen3_vl_file
-
-        write_qwen3_vl_file(path, format=seeded.format)
-
-
-def _write_20b(seeded: Seeded, path: Path) -> None:
-    from ...seeded import write_lora_file, write_model_file, write_vae_file
-    from ...seeded.text_encoder import write_text_encoder_file
-
-    method = "index_timestep_zero" if seeded.edit_2511 else None
-    if seeded.format in recipe.GGUF_FORMATS:
-        from ...seeded.gguf_files import write_gguf_file
-
-        write_gguf_file(path, recipe.Recipe(seeded.blocks), [recipe.GGUF_FORMATS[seeded.format]])
-    elif seeded.folder == MODELS:
-        write_model_file(path, blocks=seeded.blocks, format=seeded.format, default_ref_method=method)
-    elif seeded.folder == LORAS:
-        write_lora_file(path, seeded.blocks, rank=recipe.LORA_RANK)
-    elif seeded.folder == VAES:
-        write_vae_file(path)
-    else:
-        write_text_encoder_file(path)

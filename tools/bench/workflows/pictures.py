@@ -35,11 +35,11 @@ def write_picture(path: Path, size: tuple[int, int]) -> None:
     Image.fromarray(total.clip(0, 255).astype(np.uint8)).save(path, compress_level=1)
 
 
-def saved_files(base: Path, outputs: Json) -> list[Path]:
-    """What a prompt's nodes saved, or else what they previewed."""
+def saved_files(outputs: Json) -> list[str]:
+    """What a prompt's nodes saved, or else what they previewed, within the server's base directory."""
     found = [image for key in sorted(outputs) for image in outputs[key].get("images", [])]
     saved = [image for image in found if image["type"] == "output"] or found
-    return [base / image["type"] / image["subfolder"] / image["filename"] for image in saved]
+    return [str(Path(image["type"], image["subfolder"], image["filename"])) for image in saved]
 
 
 def read_pixels(files: Sequence[Path]) -> Pixels | None:

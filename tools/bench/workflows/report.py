@@ -9,10 +9,19 @@ from ...server import Server
 from ...server.examples import Json
 from ..report import profile_lines, table
 from .contenders import MODES, STOCK
+from .steps import floor, step_figures
 
 WHOLE = "whole prompt"
 SHORTEST_SHOWN = 0.005  # seconds
+SAME_BUT_FOR_VRAM = ("workflow", "contender")
 FILES = REPORT, TEXT, PROFILES, LOG = "report.json", "report.txt", "profiles.txt", "servers.log"
+STEP_ROWS = (
+    ("step, ms", "ms", "{:.1f}"),
+    ("  its floor", "floor_ms", "{:.1f}"),
+    ("    compute", "compute_ms", "{:.1f}"),
+    ("    copy", "copy_ms", "{:.1f}"),
+    ("block calls replayed", "replayed", "{:.1%}"),
+)
 
 
 class Report:
@@ -20,6 +29,7 @@ class Report:
         self._folder, self._settings = folder, settings
         self._runs: list[Json] = []
         self._logged = 0
+        self._bandwidth: float | None = None
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
             for name in FILES:
@@ -28,6 +38,10 @@ class Report:
     @property
     def failed(self) -> bool:
         return any("failed" in run for run in self._runs)
+
+    def set_bandwidth(self, bytes_per_second: float) -> None:
+        self._bandwidth = bytes_per_second
+        self._settings["GB/s to the card"] = round(bytes_per_second / 1e9, 1)
 
     def meet(self, server: Server) -> None:
         stats = server.client.get("/system_stats")
@@ -50,6 +64,8 @@ class Report:
         stock = next((other for other in self._runs if other["contender"] == STOCK and _job(other) == _job(run)), {})
         run["times"] = _times(run["prompts"][1:], {} if stock is run else stock.get("times", {}))
         run["remarks"] = list(dict.fromkeys(_remarks(run)))
+        run["step"] = step_figures(run["prompts"][1:])
+        self._add_floors([other for other in self._runs if all(other[key] == run[key] for key in SAME_BUT_FOR_VRAM)])
         if self._folder is None:
             return
         log = server.log_text()
@@ -70,6 +86,13 @@ class Report:
             remarks = (f"{run['contender']}: {remark}" for run in runs for remark in run["remarks"])
             lines += ["", table(list(_rows(job, runs))) or job, *remarks]
         return "\n".join(lines)
+
+    def _add_floors(self, runs: list[Json]) -> None:
+        """The run on the whole card may come before or after those under a cap."""
+        on_whole_card = next((run["step"] for run in runs if not run["vram"]), {})
+        for run in runs:
+            if run["vram"] and run["step"]:
+                run["step"] |= floor(run["step"], on_whole_card, self._bandwidth)
 
     def _profiles(self) -> Iterator[str]:
         for run in self._runs:
@@ -142,11 +165,15 @@ def _cells(run: Json, nodes: dict[str, str], sides: list[int]) -> dict[str, str]
         return "".join(form.format(time[key]) for key, form in forms.items() if key in time)
 
     first, later, rates = run["prompts"][:1], run["prompts"][1:], run.get("per_minute", {})
+    ram = run.get("peak_ram_gib")
     return {
         "first prompt, s": "".join(f"{p['seconds']:.2f}{'' if run['new_server'] else ' (used server)'}" for p in first),
         "later prompts, median s": median(WHOLE),
         "  range": "{least:.3f} to {most:.3f}".format_map(run["times"][WHOLE]) if later else "",
         **{label: median(name) for name, label in nodes.items()},
+        **{label: form.format(run["step"][key]) if key in run["step"] else "" for label, key, form in STEP_ROWS},
+        "peak RAM, GiB": f"{ram['resident']:.2f}" if ram else "",
+        "  pinned": f"{ram['pinned']:.2f}" if ram else "",
         "kernels compiled after warm-up": "" if run.get("compiled") is None else str(run["compiled"]),
         **_rotation_cells(later, sides),
         "pictures a minute, directly": f"{rates['direct']:.1f}" if rates else "",

@@ -5,6 +5,7 @@ In a shared one, a later contender would find the earlier ones' cuDNN plans, cac
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -78,6 +79,8 @@ class Runner:
             self._prepare(server, card, job, last)
             record["free_gib"] = round(server.client.get("/system_stats")["devices"][0]["vram_free"] / GIB, 2)
             self._time(server, card, job, contender, record)
+            peaks = server.client.post("/helpers/peak_ram", {})
+            record["peak_ram_gib"] = {kind: round(size / GIB, 2) for kind, size in peaks.items()}
             if job.queued:
                 self._throughput(server, job, contender, record)
             if profile:
@@ -87,6 +90,7 @@ class Runner:
             print(f"{self._report.title(record)} failed: {record['failed']}", flush=True)
             return not (profile or job.queued) and isinstance(error, PromptError) and "CUDA" not in str(error)
         finally:
+            self._compare_pictures(server, contender, record["prompts"])
             self._report.save(server)
         return not (profile or job.queued)
 
@@ -108,6 +112,7 @@ class Runner:
             card.cap(gib)
             server.client.post("/helpers/address_range", {"bytes": gib and int(gib * GIB)})
         server.client.post("/helpers/stopwatch", {})
+        server.client.post("/helpers/peak_ram", {})
 
     def _link(self, server: Server, job: Job) -> None:
         for file in filter(self._links.__contains__, files.wanted(job.workflow)):
@@ -126,15 +131,24 @@ class Runner:
             nodes: dict[str, float] = {}
             for node, start, end in _spans(result):
                 nodes[node] = nodes.get(node, 0) + end["clock"] - start["clock"]
-            pixels = pictures.read_pixels(pictures.saved_files(server.base, result.outputs))
-            compared = pictures.compare(pixels, self._stock_pixels.get(number))
-            if contender == STOCK:
-                self._stock_pixels[number] = pixels
             statuses = [result.status(key) for key, output in result.outputs.items() if "qwen_fast" in output]
-            record["prompts"].append({"seconds": result.seconds, "nodes": nodes, **compared, "statuses": statuses})
+            prompt = {"number": number, "seconds": result.seconds, "nodes": nodes, "statuses": statuses}
+            record["prompts"].append(prompt | {"saved": pictures.saved_files(result.outputs)})
             if number in job.sides:
                 record["prompts"][-1] |= {"side": job.sides[number], "peak_vram_gib": max(readings, default=0)}
             print(f"{self._report.title(record)}, prompt {len(record['prompts'])}: {result.seconds:.2f} s", flush=True)
+
+    def _compare_pictures(self, server: Server, contender: str, timed: Sequence[Json]) -> None:
+        """After the job and all at once, so that they neither hold up nor disturb its prompts."""
+
+        def compare(prompt: Json) -> None:
+            pixels = pictures.read_pixels([server.base / file for file in prompt["saved"]])
+            prompt |= pictures.compare(pixels, self._stock_pixels.get(prompt["number"]))
+            if contender == STOCK:
+                self._stock_pixels[prompt["number"]] = pixels
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(compare, timed))
 
     def _throughput(self, server: Server, job: Job, contender: str, record: Json) -> None:
         """The service warms up on the prompts that the server has had, and is then sent the same ones as that."""
