@@ -30,7 +30,7 @@ tools.arguments tools.seeded tools.worker
 tools.server tools.warm_up
 tools.serve
 tools.bench
-tools.bench_example tools.binaries tools.demo tools.doctor tools.install tools.soak
+tools.binaries tools.demo tools.doctor tools.install
 tools.cli
 """
 LEVEL = {part: level for level, line in enumerate(LEVELS.splitlines()) for part in line.split()}

@@ -20,10 +20,6 @@ def picture_side(text: str) -> int:
     return int(text)
 
 
-def several_positive(text: str) -> list[int]:
-    return [positive(part) for part in _split(text)]
-
-
 def vram_sizes(text: str) -> list[int | None]:
     """None stands for the whole card."""
     return [None if part == "all" else positive(part) for part in _split(text)]

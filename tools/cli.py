@@ -8,17 +8,13 @@ from collections.abc import Sequence
 from ..api_workflows.client import ClientError
 from . import demo, doctor, install, warm_up
 from .bench import command as bench
-from .bench_example import command as bench_example
 from .binaries import command as binaries
 from .host import ToolError
 from .serve import command as serve
-from .soak import command as soak
 
 COMMANDS = {
     "demo": demo,
     "bench": bench,
-    "soak": soak,
-    "bench-example": bench_example,
     "binaries": binaries,
     "doctor": doctor,
     "install": install,

@@ -22,7 +22,6 @@ MLP_OUT = ("img_mlp.net.2", "txt_mlp.net.2")
 MODULATION = ("img_mod.1", "txt_mod.1")
 ATTENTION = IMAGE_QKV + TEXT_QKV + ATTENTION_OUT
 MLP = MLP_IN + MLP_OUT
-TEXT_STREAM = (*TEXT_QKV, "attn.to_add_out", "txt_mlp.net.0.proj", "txt_mlp.net.2", "txt_mod.1")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from qwen_fast.kernels.gguf_types import PACKINGS
 from qwen_fast.tools.recipe import Recipe
 from qwen_fast.tools.seeded import seeded_state_dict
 from qwen_fast.tools.seeded.gguf_encoding import encode
-from qwen_fast.tools.seeded.gguf_files import gguf_size, write_gguf_file
+from qwen_fast.tools.seeded.gguf_files import write_gguf_file
 
 gguf = pytest.importorskip("gguf")
 ERROR_BY_BITS = {0: 0.002, 2: 0.4, 3: 0.25, 4: 0.11, 5: 0.05, 6: 0.025, 8: 0.006}  # of rounding a Gaussian row
@@ -33,7 +33,6 @@ def test_a_file_holds_every_tensor_of_the_model_in_the_types_asked_for(tmp_path)
     shapes = {name: list(tensor.shape) for name, tensor in seeded_state_dict(recipe).items()}
     assert {tensor.name: tensor.shape[::-1].tolist() for tensor in tensors} == shapes
     assert {tensor.tensor_type.name for tensor in tensors} == set(PACKINGS)
-    assert 0 < path.stat().st_size - gguf_size(recipe, MIXED) < 2**14
 
 
 def test_a_q8_0_file_samples_as_the_model_it_was_made_from(on_gpu):

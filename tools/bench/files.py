@@ -1,72 +1,115 @@
-"""The benchmark's seeded files. Only one model file exists at a time."""
+"""The model files that workflows ask for: found in a models folder, or seeded to match their names."""
 
 import importlib.util
-import sys
-import tempfile
-from contextlib import ExitStack
+import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-import psutil
-import torch
+from ...api_workflows.client import Json
+from .. import recipe, recipe21
+from ..host import ToolError, comfyui_path
 
-from ..host import SHARED_MEMORY, ToolError, shared_memory_holds
-from ..recipe import FORMATS, GGUF_FORMATS, KITCHEN_FORMATS, LORA_RANK, Recipe
-from ..seeded import write_lora_file, write_model_file
-from ..seeded.formats import size_bound
-
-NAMES = {format: f"seeded_{format}.safetensors" for format in FORMATS + KITCHEN_FORMATS}
-NAMES |= {format: f"seeded_{format}.gguf" for format in GGUF_FORMATS}
-
-
-class Files:
-    def __init__(self, blocks: int, scratch: Path | None) -> None:
-        self._blocks = blocks
-        self._scratch = scratch
-        self._folders = ExitStack()
-        self._model: Path | None = None
-        self._lora: Path | None = None
-
-    def model(self, file: str | Path) -> Path:
-        """The user's file, or a seeded one in the format of that name. The server must have let go of the last."""
-        name = NAMES.get(file) if isinstance(file, str) else None
-        if self._model is not None and self._model.name != name:
-            self._model.unlink()
-            self._model = None
-        if name is None:
-            if not Path(file).is_file():
-                raise ToolError(f"{file} is neither a file nor one of the formats {', '.join(NAMES)}.")
-            return Path(file)
-        if self._model is None:
-            self._model = self._write(name, str(file))
-            torch.cuda.empty_cache()
-        return self._model
-
-    def lora(self) -> Path:
-        if self._lora is None:
-            folder = self._folder(size_bound(Recipe(self._blocks)) // 40)
-            self._lora = write_lora_file(folder / "seeded_lora.safetensors", self._blocks, rank=LORA_RANK)
-            torch.cuda.empty_cache()
-        return self._lora
-
-    def close(self) -> None:
-        self._folders.close()
-
-    def _write(self, name: str, format: str) -> Path:
-        if format not in GGUF_FORMATS:
-            folder = self._folder(size_bound(Recipe(self._blocks, format=format)))
-            return write_model_file(folder / name, blocks=self._blocks, format=format)
-        if importlib.util.find_spec("gguf") is None:
-            raise ToolError(f"The format {format} needs the gguf package in {sys.executable}.")
-        from ..seeded.gguf_files import gguf_size, write_gguf_file
-
-        recipe, types = Recipe(self._blocks), [GGUF_FORMATS[format]]
-        return write_gguf_file(self._folder(gguf_size(recipe, types)) / name, recipe, types)
-
-    def _folder(self, size: int) -> Path:
-        parent = self._scratch or (SHARED_MEMORY if _fits_in_memory(size) else None)
-        return Path(self._folders.enter_context(tempfile.TemporaryDirectory(prefix="qwen-fast-bench-", dir=parent)))
+MODELS, ENCODERS, VAES, LORAS = "diffusion_models", "text_encoders", "vae", "loras"
+FOLDERS = {"unet_name": MODELS, "clip_name": ENCODERS, "vae_name": VAES, "lora_name": LORAS}  # by a loader's input
+OLD_FOLDERS = {MODELS: "unet", ENCODERS: "clip"}
+# The first that a file's name matches is its format.
+FORMATS = {
+    r"q4_k.*\.gguf": "gguf_q4_k",
+    r"q8_0.*\.gguf": "gguf_q8_0",
+    r"\.gguf|svdq|e5m2": "other",
+    r"nvfp4.*mixed": "nvfp4_mixed",
+    r"nvfp4": "nvfp4",
+    r"mxfp8": "mxfp8",
+    r"w4a4": "convrot_w4a4",
+    r"w4a8": "asym_w4a8_int8",
+    r"fp4|int4": "other",
+    r"int8": "int8_convrot",
+    r"fp8.*mixed": "fp8_mixed",
+    r"fp8.*scaled": "fp8_scaled",
+    r"fp8": "fp8",
+    r"": "bf16",
+}
 
 
-def _fits_in_memory(size: int) -> bool:
-    """There has to be room for ComfyUI's pinned copy as well."""
-    return shared_memory_holds(size) and bool(psutil.virtual_memory().total > 2.5 * size)
+class Wanted(NamedTuple):
+    folder: str
+    name: str
+    is_21: bool
+
+
+class Seeded(NamedTuple):
+    """What decides a seeded file's content. Names that agree in all of it share one file."""
+
+    folder: str
+    is_21: bool
+    format: str = "bf16"
+    blocks: int = 0
+    edit_2511: bool = False
+
+    @property
+    def file_name(self) -> str:
+        family = "2.1" if self.is_21 else "2511" if self.edit_2511 else "20b"
+        blocks = f"_{self.blocks}_blocks" if self.blocks else ""
+        suffix = "gguf" if self.format in recipe.GGUF_FORMATS else "safetensors"
+        return f"seeded_{family}_{self.folder}_{self.format}{blocks}.{suffix}"
+
+    @property
+    def most_bytes(self) -> int:
+        """Roughly."""
+        block = 220e6 if self.is_21 else 340e6
+        weights = {MODELS: block * (self.blocks + 1), ENCODERS: 9.5e9, VAES: 0.4e9, LORAS: 8e6 * self.blocks}
+        return int(weights[self.folder] * (2 if self.format == "bf16" else 1))
+
+
+def wanted(workflow: Json) -> list[Wanted]:
+    inputs = [item for node in workflow.values() for item in node["inputs"].items()]
+    named = [(FOLDERS[name], value) for name, value in inputs if name in FOLDERS and isinstance(value, str)]
+    is_21 = any("QwenImage21" in node["class_type"] for node in workflow.values()) or any(
+        folder == MODELS and re.search(r"image.?2[._]?1(?!\d)", name.lower()) for folder, name in named
+    )
+    return [Wanted(folder, name, is_21) for folder, name in named]
+
+
+def missing(files: Iterable[Wanted], models: Path) -> list[str]:
+    def exists(file: Wanted) -> bool:
+        return any(
+            (models / folder / file.name).is_file() for folder in (file.folder, OLD_FOLDERS.get(file.folder, ""))
+        )
+
+    return sorted({f"{file.folder}/{file.name}" for file in files if not exists(file)})
+
+
+def is_quantised(workflow: Json) -> bool:
+    """Whether a diffusion model is, by its file's name or by its loader's `weight_dtype`."""
+    loaders = (node["inputs"] for node in workflow.values() if "unet_name" in node["inputs"])
+    return any(
+        _format(str(inputs["unet_name"])) != "bf16" or inputs.get("weight_dtype", "default") != "default"
+        for inputs in loaders
+    )
+
+
+def _format(name: str) -> str:
+    return next(format for pattern, format in FORMATS.items() if re.search(pattern, name.lower()))
+
+
+def seeded_for(file: Wanted, blocks: int | None) -> Seeded:
+    """Raises if no seeded file would take the time that the real one does."""
+    if Path(file.name).is_absolute() or ".." in Path(file.name).parts:
+        raise ToolError(f"{file.name} is not a name within the folder {file.folder}.")
+    if file.is_21 and not (comfyui_path() / "comfy" / "ldm" / "qwen_image21").is_dir():
+        raise ToolError(f"The ComfyUI in {comfyui_path()} has no Qwen-Image 2.1. Name a newer one in COMFYUI_PATH.")
+    blocks = blocks or (recipe21 if file.is_21 else recipe).FULL_BLOCKS
+    if file.folder in (VAES, LORAS):
+        return Seeded(file.folder, file.is_21, blocks=blocks if file.folder == LORAS else 0)
+    format = _format(file.name)
+    if file.folder == ENCODERS:
+        seeded = Seeded(ENCODERS, file.is_21, "fp8_scaled" if format.startswith("fp8") else format)
+        known = ["int8_convrot", "fp8_scaled", "bf16"] if file.is_21 else ["fp8_scaled"]
+    else:
+        seeded = Seeded(MODELS, file.is_21, format, blocks, edit_2511="2511" in file.name)
+        gguf = recipe.GGUF_FORMATS if importlib.util.find_spec("gguf") else {}
+        known = [*(recipe21.FORMATS if file.is_21 else (*recipe.FORMATS, *gguf)), *recipe.KITCHEN_FORMATS]
+    if seeded.format not in known:
+        raise ToolError(f"{file.name} can be seeded only as {', '.join(known)}. Give the real file with --models.")
+    return seeded

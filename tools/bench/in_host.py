@@ -8,19 +8,19 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...api_workflows.client import Json
 from ..checkout import python_command
-from ..host import LAUNCH_ENVIRONMENT, start_host
-from .report import Record
+from ..host import LAUNCH_ENVIRONMENT, ToolError, start_host
 
 
-def measure_in_host(module: str, flags: Sequence[str] = ()) -> list[Record]:
+def measure_in_host(module: str, flags: Sequence[str] = ()) -> list[Json]:
     """`module` lies beside this one, and has a `report`."""
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder) / "records.json"
         command = python_command(__name__, module, str(result), *flags)
         code = subprocess.run(command, env=LAUNCH_ENVIRONMENT, check=False).returncode
         if not result.exists():
-            return [{"failed": f"The benchmark ended with status {code}."}]
+            raise ToolError(f"The benchmark ended with status {code}.")
         return list(json.loads(result.read_text(encoding="utf-8")))
 
 

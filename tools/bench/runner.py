@@ -1,267 +1,163 @@
-"""Measures rows, in any order, against one server."""
+"""Sends each job's prompts to a server of each contender's own.
 
-import dataclasses
+In a shared one, a later contender would find the earlier ones' cuDNN plans, cached nodes and loaded weights.
+"""
+
 import itertools
-import statistics
-import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ...api_workflows.client import DEFAULT_TIMEOUT, Result, ServerError
-from ..host import GIB, gguf_loader_path
-from ..recipe import FULL_BLOCKS
+from ...api_workflows.client import ClientError, Json, PromptError, Result
+from ..host import GIB, ToolError
 from ..server import Server
-from ..server.workflow import Link, Workflow
-from .plan import COLUMNS, FLOOR, JOBS, Job, Row, add_sampling, add_speed_up, add_weights, new_lengths
-from .report import Record, Report
+from . import files, pictures, prompts, service
+from .contenders import STOCK, for_contender
+from .report import Report, statuses_of
+from .servers import Servers, cap_vram, link_files
 
 if TYPE_CHECKING:
     from .card import Card
 
-PROFILERS = ("kernels", "python")
-WARM_UP_SEED = 1
-PAGE_IN = Job(size=64, steps=1, cfg=1.0, tokens=8)
+PROFILERS = ("python", "kernels")  # Python's goes first, while CUDA's does not yet slow the launches
 
 
-class Bench:
-    """A context manager. A change of file, LoRA or cap costs a load, so group rows by those, with `stock` first.
+@dataclass(frozen=True)
+class Job:
+    """A workflow with `vram` GiB free, or on the whole card. The ranges are its prompts' numbers."""
 
-    `size` replaces every job's picture size, and `flags` go to ComfyUI. `timeout` is for one prompt.
-    Modules that import torch are imported late, so that they load while the server does.
-    """
+    name: str
+    workflow: Json
+    vram: int | None
+    timed: range
+    profiled: range
+    queued: range = range(0)
+    sides: Mapping[int, int] = field(default_factory=dict)  # of those prompts that have a size of their own
 
-    _source: Hashable  # the file that the server has loaded, and how
-    _paged_in: tuple[bool, float | None] | None  # the LoRA and cap with which the weights last went to the card
-    _warm: Row | None
+    def prompt(self, contender: str, number: int) -> Json:
+        flow = prompts.numbered(for_contender(self.workflow, contender), number)
+        return prompts.resized(flow, self.sides[number]) if number in self.sides else flow
 
-    def __init__(
-        self,
-        *,
-        blocks: int = FULL_BLOCKS,
-        repeats: int = 3,
-        size: int | None = None,
-        json: Path | None = None,
-        log: Path | None = None,
-        scratch: Path | None = None,
-        flags: Sequence[str] = (),
-        timeout: float = DEFAULT_TIMEOUT,
-    ) -> None:
-        self.report = Report(json)
-        self._blocks, self._repeats, self._size, self._timeout = blocks, repeats, size, timeout
-        self._log, self._scratch, self._flags = log, scratch, flags
-        self._seeds = itertools.count(WARM_UP_SEED + 1)
-        self._lengths: dict[Job, Iterator[int]] = {}
-        self._stock_latents: dict[Row, Record] = {}
-        self._card: Card | None = None
-        self._cap: float | None = None
-        self._forget_server_state()
 
-    def __enter__(self) -> "Bench":
-        with ExitStack() as stack:
-            after_server = stack.enter_context(ExitStack())
-            self.server = stack.enter_context(Server(self._flags, log=self._log))
-            from .files import Files
+class Runner:
+    """`links` gives the seeded file for each name, and `timeout` is for one prompt."""
 
-            self._files = Files(self._blocks, self._scratch)
-            after_server.callback(self._files.close)
-            after_server.callback(self._set_cap, None)
-            self._stack = stack.pop_all()
-        return self
+    def __init__(self, servers: Servers, report: Report, links: Mapping[files.Wanted, Path], timeout: float) -> None:
+        self._servers, self._report, self._links, self._timeout = servers, report, links, timeout
+        self._stock_pixels: dict[int, pictures.Pixels | None] = {}
 
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+    def warm_up(self, contenders: Sequence[str], jobs: Sequence[Job]) -> None:
+        """On each job's last prompt, so that its first is as new to the folder as a user's would be."""
+        with self._servers.new() as server:
+            for job in jobs:
+                link_files(server, job.workflow, self._links)
+            flows = [job.prompt(contender, job.timed[-1]) for job in jobs for contender in contenders]
+            service.warm_up(self._servers.hand_over(server), flows)
 
-    def measure(self, row: Row) -> Record:
-        """One warm-up and the timed prompts. A failure is recorded under `failed`, and the server is left usable."""
-        record = self._attempt(row, self._measure_floor if row.column == FLOOR else self._measure_prompts)
-        self.report.add_row(record)
-        return record
+    def run(self, contender: str, jobs: Sequence[Job], profile: bool) -> None:
+        waiting = list(jobs)
+        while waiting:
+            with self._servers.new() as server, ExitStack() as ballast:
+                self._report.begin_server(server)
+                card = self._card(ballast) if any(job.vram or job.sides for job in waiting) else None
+                last, usable = None, True
+                while waiting and usable:
+                    job = waiting.pop(0)
+                    usable = self._attempt(server, card, job, last, contender, profile)
+                    last = job
 
-    def profile(self, row: Row, profilers: Sequence[str] = PROFILERS) -> Record:
-        """One more prompt under each profiler. CUDA's profiler stays attached, and may slow later rows."""
-        record = self._attempt(row, lambda row: self._profile(row, profilers))
-        self.report.add_profile(record)
-        return record
-
-    def _attempt(self, row: Row, work: Callable[[Row], Record]) -> Record:
-        record: Record = dataclasses.asdict(row) | {"file": str(row.file)}
+    def _attempt(
+        self, server: Server, card: "Card | None", job: Job, last: Job | None, contender: str, profile: bool
+    ) -> bool:
+        """Whether the server can take another job. CUDA's profiler stays attached, and its errors last too."""
+        record = self._report.begin(job.name, job.vram, contender, new_server=last is None)
         try:
-            return record | work(row)
+            self._prepare(server, card, job, last)
+            record["free_gib"] = round(server.client.get("/system_stats")["devices"][0]["vram_free"] / GIB, 2)
+            self._time(server, card, job, contender, record)
+            peaks = server.client.post("/helpers/peak_ram", {})
+            record["peak_ram_gib"] = {kind: round(size / GIB, 2) for kind, size in peaks.items()}
+            if job.queued:
+                self._throughput(server, job, contender, record)
+            if profile:
+                self._profile(server, job, contender, record)
         except Exception as error:
-            if isinstance(error, ServerError) and self._card is None:
-                raise  # a server that never started will not start for the next row
-            self._warm = None
-            # After a CUDA error a process cannot use the card again.
-            if isinstance(error, ServerError) or "CUDA error" in str(error):
-                self.server.restart()
-                self._forget_server_state()
-            return record | {"failed": f"{type(error).__name__}: {error}"}
+            record["failed"] = str(error) if isinstance(error, ToolError | ClientError) else repr(error)
+            print(f"{self._report.title(record)} failed: {record['failed']}", flush=True)
+            return not (profile or job.queued) and isinstance(error, PromptError) and "CUDA" not in str(error)
+        finally:
+            self._compare_pictures(server, contender, record["prompts"])
+            self._report.save(server)
+        return not (profile or job.queued)
 
-    def _forget_server_state(self) -> None:
-        self._source = self._paged_in = self._warm = None
-        self._profiled = False
-
-    def _measure_floor(self, row: Row) -> Record:
-        from .floor import floor_seconds
-
-        self._set_cap(None)
-        job = self._job(row)
-        seconds = floor_seconds(job, self._blocks, self._repeats)
-        return {"seconds": seconds, "ms_per_step": 1e3 * seconds / job.steps}
-
-    def _measure_prompts(self, row: Row) -> Record:
-        job = self._job(row)
-        load_seconds = self._prepare(row)
-        lengths = [self._new_length(row) for _ in range(self._repeats)]
-        assert self._card is not None
-        with self._card.watch() as readings:
-            first = self._warm_up(row)
-            timed = [self._prompt(row, tokens, next(self._seeds)) for tokens in lengths]
-        seconds = statistics.median(result.seconds for result in timed)
-        return {
-            "seconds": seconds,
-            "ms_per_step": 1e3 * seconds / job.steps,
-            "times": [result.seconds for result in timed],
-            "tokens": lengths,
-            "first_seconds": first.seconds,
-            "load_seconds": load_seconds,
-            "peak_vram_gib": max(readings, default=None),
-            "warnings": _warnings(first, timed) + ["timed after CUDA's profiler was attached"] * self._profiled,
-            **self._error(row, first.outputs["sink"]["latent"][0]),
-            **_statuses([first, *timed]),
-        }
-
-    def _profile(self, row: Row, profilers: Sequence[str]) -> Record:
-        if self._warm != row:
-            self._prepare(row)
-            self._warm_up(row)
-        record = {}
-        # Python's goes first, while CUDA's does not yet slow the launches.
-        for profiler in sorted(profilers, reverse=True):
-            self._profiled |= profiler == "kernels"
-            result = self._prompt(row, self._new_length(row), next(self._seeds), profiler)
-            record[profiler] = result.outputs["stop"]["profile"][0]
-        return record
-
-    def _prepare(self, row: Row) -> float:
-        """Bring the row's weights in, so that no column's first prompt pays for loading. Returns the time it took."""
-        start = time.perf_counter()
-        column = COLUMNS[row.column]
-        self._use_file(row)
-        if row.lora:
-            self._lora = self.server.add_model("loras", self._files.lora())
-        if self._card is None:
-            self._card = self._meet_server()
-        self._set_cap(row.cap)
-        self.server.client.post("/helpers/address_range", {"bytes": row.cap and int(row.cap * GIB)})
-        if self._paged_in != (row.lora, row.cap) and column.loader == "UNETLoader" and not column.compiled:
-            flow, model = self._model(dataclasses.replace(row, column="stock"))
-            flow.sink(add_sampling(flow, COLUMNS["stock"], model, PAGE_IN, PAGE_IN.tokens, next(self._seeds)))
-            self._run(flow)
-            self._paged_in = (row.lora, row.cap)
-        self._release(row)
-        return time.perf_counter() - start
-
-    def _use_file(self, row: Row) -> None:
-        column = COLUMNS[row.column]
-        source = (row.file, column.loader, column.compiled, row.cap)  # a model keeps its first load's address range
-        if source == self._source:
-            return
-        if self._source is not None:
-            self.server.client.free()
-        self._source = self._paged_in = None
-        start = time.perf_counter()
-        file = self._files.model(row.file)
-        print(f"{file}: {file.stat().st_size / 1e9:.1f} GB, ready in {time.perf_counter() - start:.1f} s", flush=True)
-        self._file = self.server.add_model("diffusion_models", file)
-        self._source = source
-
-    def _meet_server(self) -> "Card":
-        """Wait for the server, and read the card before any model is on it."""
+    def _card(self, ballast: ExitStack) -> "Card":
         from .card import Card
 
-        stats = self.server.client.get("/system_stats")
-        self.report.machine = {
-            "device": stats["devices"][0]["name"],
-            "ComfyUI": stats["system"]["comfyui_version"],
-            "torch": stats["system"]["pytorch_version"],
-            "blocks": self._blocks,
-            "repeats": self._repeats,
-            "GGUF loader": "real" if gguf_loader_path() else "imitated",
-        }
-        return Card()
+        card = Card()
+        ballast.callback(card.cap, None)
+        return card
 
-    def _set_cap(self, cap: float | None) -> None:
-        if cap != self._cap and self._card is not None:
-            self._cap = self._paged_in = self._warm = None
-            self._card.cap(cap)
-            self._cap = cap
+    def _prepare(self, server: Server, card: "Card | None", job: Job, last: Job | None) -> None:
+        """A model's address range is fixed when it is loaded, and another job's models would take up memory."""
+        wanted = files.wanted(job.workflow)
+        if last is not None and (last.vram, set(files.wanted(last.workflow))) != (job.vram, set(wanted)):
+            server.client.free()
+        link_files(server, job.workflow, self._links)
+        if card is not None and job.vram != (last.vram if last else None):
+            cap_vram(server, card, job.vram)
+        server.client.post("/helpers/stopwatch", {})
+        server.client.post("/helpers/peak_ram", {})
 
-    def _release(self, row: Row) -> None:
-        flow, model = self._model(row)
-        flow.add("release", "ReleaseMemory", model=model)
-        self._run(flow)
+    def _time(self, server: Server, card: "Card | None", job: Job, contender: str, record: Json) -> None:
+        cache = self._servers.cache
+        kernels = cache.kernels() if cache else 0
+        for number in job.timed:
+            flow = job.prompt(contender, number)
+            with ExitStack() as watching:
+                readings = watching.enter_context(card.watch()) if card and job.sides else []
+                result = server.client.run(flow, self._timeout)
+            record["compiled"] = cache.kernels() - kernels if cache else None
+            record["classes"] = {key: node["class_type"] for key, node in flow.items()}
+            nodes: dict[str, float] = {}
+            for node, start, end in _spans(result):
+                nodes[node] = nodes.get(node, 0) + end["clock"] - start["clock"]
+            prompt = {"number": number, "seconds": result.seconds, "nodes": nodes, "statuses": statuses_of(result)}
+            record["prompts"].append(prompt | {"saved": pictures.saved_files(result.outputs)})
+            if number in job.sides:
+                record["prompts"][-1] |= {"side": job.sides[number], "peak_vram_gib": max(readings, default=0)}
+            print(f"{self._report.title(record)}, prompt {len(record['prompts'])}: {result.seconds:.2f} s", flush=True)
 
-    def _warm_up(self, row: Row) -> Result:
-        """This prompt is the same in every column, so its latents can be compared."""
-        result = self._prompt(row, self._job(row).tokens, WARM_UP_SEED)
-        self._warm = row
-        return result
+    def _compare_pictures(self, server: Server, contender: str, timed: Sequence[Json]) -> None:
+        """After the job and all at once, so that they neither hold up nor disturb its prompts."""
 
-    def _prompt(self, row: Row, tokens: int, seed: int, profiler: str | None = None) -> Result:
-        flow, model = self._model(row)
-        latent = add_sampling(flow, COLUMNS[row.column], model, self._job(row), tokens, seed, profiler)
-        flow.sink(latent, save=seed == WARM_UP_SEED)
-        return self._run(flow)
+        def compare(prompt: Json) -> None:
+            pixels = pictures.read_pixels([server.base / file for file in prompt["saved"]])
+            prompt |= pictures.compare(pixels, self._stock_pixels.get(prompt["number"]))
+            if contender == STOCK:
+                self._stock_pixels[prompt["number"]] = pixels
 
-    def _model(self, row: Row) -> tuple[Workflow, Link]:
-        flow, column = Workflow(), COLUMNS[row.column]
-        weights = add_weights(flow, column, self._file, self._lora if row.lora else None)
-        return flow, add_speed_up(flow, column, weights)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(compare, timed))
 
-    def _run(self, flow: Workflow) -> Result:
-        return self.server.client.run(flow, self._timeout)
+    def _throughput(self, server: Server, job: Job, contender: str, record: Json) -> None:
+        """The service warms up on the prompts that the server has had, and is then sent the same ones as that."""
+        earlier, queued = ([job.prompt(contender, n) for n in numbers] for numbers in (job.timed, job.queued))
+        record["per_minute"] = {"direct": service.rate_of_server(server.client, queued, self._timeout)}
+        record["per_minute"]["serve"] = service.rate_of_service(self._servers.hand_over(server), earlier, queued)
 
-    def _job(self, row: Row) -> Job:
-        job = JOBS[row.job]
-        return dataclasses.replace(job, size=self._size or job.size)
-
-    def _new_length(self, row: Row) -> int:
-        job = self._job(row)
-        if COLUMNS[row.column].compiled:
-            return job.tokens
-        return next(self._lengths.setdefault(job, new_lengths(job.tokens)))
-
-    def _error(self, row: Row, latent: Record) -> Record:
-        import torch
-
-        stock_row = dataclasses.replace(row, column="stock")
-        if row == stock_row:
-            self._stock_latents[row] = latent
-        if row == stock_row or stock_row not in self._stock_latents:
-            return {"sha256": latent["sha256"]}
-        stock = self._stock_latents[stock_row]
-        ours, theirs = (torch.load(each["path"]).double() for each in (latent, stock))
-        error = float((ours - theirs).norm() / theirs.norm())
-        return {"sha256": latent["sha256"], "identical": latent["sha256"] == stock["sha256"], "relative_error": error}
+    def _profile(self, server: Server, job: Job, contender: str, record: Json) -> None:
+        self._report.save(server)
+        for profiler, number in zip(PROFILERS, job.profiled, strict=True):
+            server.client.post("/helpers/stopwatch", {"profiler": profiler})
+            result = server.client.run(job.prompt(contender, number), self._timeout)
+            for node, _, end in _spans(result):
+                record["profile"].setdefault(node, {})[profiler] = end["profile"]
 
 
-def _statuses(results: list[Result]) -> Record:
-    """The first and the last prompt's status, and every fallback of any prompt."""
-    statuses: list[Any] = [out["qwen_fast"][0] for r in results for out in r.outputs.values() if "qwen_fast" in out]
-    if not statuses:
-        return {}
-    features = (item for status in statuses for item in status["features"].items())
-    fallbacks = {name: feature["reason"] for name, feature in features if feature["state"] == "fallback"}
-    return {"status": statuses[-1], "first_status": statuses[0], "fallbacks": fallbacks}
-
-
-def _warnings(first: Result, timed: list[Result]) -> list[str]:
-    warnings = []
-    if not all(result.outputs["sink"]["latent"][0]["finite"] for result in (first, *timed)):
-        warnings.append("a latent is not finite")
-    if not all("loader" in result.cached for result in timed):
-        warnings.append("ComfyUI dropped the model from its cache, so a timed prompt loaded it again")
-    return warnings
+def _spans(result: Result) -> Iterator[tuple[str, Json, Json]]:
+    """Each node with the stopwatch's messages at its start and end. A node with lazy inputs starts more than once."""
+    stamped = (event["data"] for event in result.events if "clock" in event["data"])
+    return ((start["display_node"], start, end) for start, end in itertools.pairwise(stamped) if start.get("node"))

@@ -14,10 +14,10 @@ import comfy.sd
 import torch
 from torch import Tensor
 
+from ...api_workflows.client import Json
 from ...model_patch.vae.attach import with_precision
 from ..host import GIB
 from ..seeded import vae as seeded
-from .report import Record
 
 REPEATS = 5
 HEADER = f"{'VAE':<24}{'stock ms':>9}{'fast ms':>9}{'':7}{'stock GiB':>10}{'fast GiB':>9}{'':6}  error: stock, fast"
@@ -47,7 +47,7 @@ class Contenders(NamedTuple):
     fp32: Any
 
 
-def report() -> list[Record]:
+def report() -> list[Json]:
     """Without a card it runs small VAEs on small pictures, which only shows that it works."""
     torch.backends.cudnn.allow_tf32 = False  # in this process of its own, and only the fp32 VAE is affected
     print(HEADER, flush=True)
@@ -81,7 +81,7 @@ def input_of(case: Case, vae: Any) -> Tensor:
     return torch.randn(1, vae.latent_channels, *[1] * (vae.latent_dim - 2), side, side, generator=generator)
 
 
-def measure(case: Case, three: Contenders) -> Record:
+def measure(case: Case, three: Contenders) -> Json:
     given = input_of(case, three.stock)
     truth = getattr(three.fp32, case.method)(given)
     stock, fast = (timed(getattr(vae, case.method), given) for vae in three[:2])
@@ -113,7 +113,7 @@ def _start_counting() -> int:
     return torch.cuda.memory_allocated()
 
 
-def line(record: Record) -> str:
+def line(record: Json) -> str:
     stock, fast = record["stock"], record["fast"]
     share = f"{fast['peak_gib'] / stock['peak_gib']:6.2f}" if stock["peak_gib"] else " " * 6
     times = f"{stock['ms']:9.1f}{fast['ms']:9.1f}{stock['ms'] / fast['ms']:6.2f}x"

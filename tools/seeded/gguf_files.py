@@ -27,12 +27,6 @@ def write_gguf_file(path: Path, recipe: Recipe, types: Sequence[str], vectors: s
     return write_gguf(path, _shapes(recipe), _weights(recipe, device), types, vectors)
 
 
-def gguf_size(recipe: Recipe, types: Sequence[str]) -> int:
-    """Without the header."""
-    shapes = _shapes(recipe)
-    return _total(shapes, _types(shapes, types))
-
-
 def write_gguf(
     path: Path, shapes: Shapes, tensors: Iterable[Named], types: Sequence[str], vectors: str = "F32"
 ) -> Path:

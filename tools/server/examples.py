@@ -3,11 +3,12 @@
 import copy
 import json
 import zlib
+from pathlib import Path
 from typing import Any
 
+from ...api_workflows.client import Json
 from ..checkout import ROOT
 
-Json = dict[str, Any]
 LIGHTNING = "qwen_fast_lightning_4_steps"
 EDIT = "qwen_fast_edit_2511"
 COMPARISON = "qwen_fast_compare_modes"
@@ -19,8 +20,12 @@ STOCK_NODES = {"QwenFastLoader": "UNETLoader", "QwenFastSampler": "KSampler"}
 PASSED_ON = {"QwenSpeedMode": "model", "QwenFastTextEncoder": "clip", "QwenFastVAE": "vae"}
 
 
+def path(name: str) -> Path:
+    return ROOT / "api_workflows" / f"{name}.json"
+
+
 def load(name: str) -> Json:
-    return dict(json.loads((ROOT / "api_workflows" / f"{name}.json").read_text(encoding="utf-8")))
+    return dict(json.loads(path(name).read_text(encoding="utf-8")))
 
 
 def node_id(workflow: Json, class_type: str) -> str:

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import comfy.model_management
-import comfy.model_patcher
-import comfy.ops
 import folder_paths
+import psutil
 import torch
 from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import ComfyExtension, io
@@ -17,13 +16,9 @@ from comfy_api.latest import ComfyExtension, io
 from ..seeded import seeded_conditioning
 from . import faults
 from .helper_routes import add_routes
-from .profiling import KernelProfiler, PythonProfiler
 
-BALLAST_WIDTH = 4096
 CATEGORY = "Qwen Fast helpers"
 LARGEST_SEED = 2**63 - 1
-
-_profilers: list[KernelProfiler | PythonProfiler] = []
 
 
 class SeededConditioning(io.ComfyNode):  # type: ignore[misc]
@@ -64,11 +59,7 @@ class LatentSink(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def execute(cls, latent: dict[str, Any], save: bool = False) -> Any:
         samples = latent["samples"].cpu().contiguous()
-        report = {
-            "sha256": hashlib.sha256(samples.view(torch.uint8).numpy()).hexdigest(),
-            "shape": list(samples.shape),
-            "finite": bool(samples.isfinite().all()),
-        }
+        report = _describe(samples)
         if save:
             path = Path(folder_paths.get_output_directory()) / f"latent-{uuid.uuid4().hex}.pt"
             torch.save(samples, path)
@@ -76,79 +67,35 @@ class LatentSink(io.ComfyNode):  # type: ignore[misc]
         return io.NodeOutput(ui={"latent": [report]})
 
 
-class Sink(io.ComfyNode):  # type: ignore[misc]
-    """Ends a prompt as soon as its input is there."""
+class Checksum(io.ComfyNode):  # type: ignore[misc]
+    """Of a latent or of pictures."""
 
     @classmethod
     def define_schema(cls) -> Any:
-        return io.Schema(node_id="Sink", category=CATEGORY, inputs=[io.AnyType.Input("value")], is_output_node=True)
+        inputs = [io.AnyType.Input("value")]
+        return io.Schema(node_id="Checksum", category=CATEGORY, inputs=inputs, is_output_node=True)
 
     @classmethod
-    def execute(cls, value: object) -> Any:
-        return io.NodeOutput()
+    def execute(cls, value: torch.Tensor | dict[str, Any]) -> Any:
+        return io.NodeOutput(ui={"checksum": [_describe(value["samples"] if isinstance(value, dict) else value)]})
 
 
-class ReleaseMemory(io.ComfyNode):  # type: ignore[misc]
-    """Empties the allocator's cache, and with `unload` takes all weights off the card.
-
-    ComfyUI drops the outputs of nodes that a prompt does not use. Linking `model` keeps its loader's.
-    """
-
-    @classmethod
-    def define_schema(cls) -> Any:
-        inputs = [io.Model.Input("model", optional=True), io.Boolean.Input("unload", default=False, optional=True)]
-        return io.Schema(node_id="ReleaseMemory", category=CATEGORY, inputs=inputs, is_output_node=True)
-
-    @classmethod
-    def fingerprint_inputs(cls, **_: Any) -> str:
-        return uuid.uuid4().hex
-
-    @classmethod
-    def execute(cls, model: Any = None, unload: bool = False) -> Any:
-        while _profilers:  # left running by a prompt that failed
-            _profilers.pop().stop()
-        if unload:
-            comfy.model_management.unload_all_models()
-        comfy.model_management.soft_empty_cache()
-        return io.NodeOutput()
-
-
-class StartProfile(io.ComfyNode):  # type: ignore[misc]
-    """Passes on the sampler's latent, so that it runs before the sampler."""
-
-    @classmethod
-    def define_schema(cls) -> Any:
-        inputs = [io.Latent.Input("latent"), io.Combo.Input("profiler", options=["kernels", "python"])]
-        return io.Schema(node_id="StartProfile", category=CATEGORY, inputs=inputs, outputs=[io.Latent.Output()])
-
-    @classmethod
-    def fingerprint_inputs(cls, **_: Any) -> str:
-        return uuid.uuid4().hex
-
-    @classmethod
-    def execute(cls, latent: dict[str, Any], profiler: str) -> Any:
-        on_cuda = comfy.model_management.get_torch_device().type == "cuda"
-        _profilers.append(KernelProfiler(on_cuda) if profiler == "kernels" else PythonProfiler())
-        return io.NodeOutput(latent)
-
-
-class StopProfile(io.ComfyNode):  # type: ignore[misc]
-    @classmethod
-    def define_schema(cls) -> Any:
-        inputs = [io.Latent.Input("latent")]
-        return io.Schema(node_id="StopProfile", category=CATEGORY, inputs=inputs, is_output_node=True)
-
-    @classmethod
-    def execute(cls, latent: dict[str, Any]) -> Any:
-        return io.NodeOutput(ui={"profile": [_profilers.pop().stop()]})
+def _describe(tensor: torch.Tensor) -> dict[str, Any]:
+    values = tensor.cpu().contiguous()
+    return {
+        "sha256": hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest(),
+        "shape": list(values.shape),
+        "finite": bool(values.isfinite().all()),
+    }
 
 
 class ArmFault(io.ComfyNode):  # type: ignore[misc]
-    """Passes on the sampler's latent, so that it runs before the sampler that is to meet the fault."""
+    """Passes on the sampler's latent, so that it runs before that sampler, and after any conditioning it is given."""
 
     @classmethod
     def define_schema(cls) -> Any:
         inputs = [io.Latent.Input("latent"), io.Combo.Input("fault", options=list(faults.FAULTS))]
+        inputs += [io.Conditioning.Input(name, optional=True) for name in ("positive", "negative")]
         return io.Schema(node_id="ArmFault", category=CATEGORY, inputs=inputs, outputs=[io.Latent.Output()])
 
     @classmethod
@@ -156,7 +103,7 @@ class ArmFault(io.ComfyNode):  # type: ignore[misc]
         return uuid.uuid4().hex
 
     @classmethod
-    def execute(cls, latent: dict[str, Any], fault: str) -> Any:
+    def execute(cls, latent: dict[str, Any], fault: str, **_: Any) -> Any:
         faults.arm(fault)
         return io.NodeOutput(latent)
 
@@ -191,13 +138,13 @@ class SpoilMode(io.ComfyNode):  # type: ignore[misc]
         return io.NodeOutput(in_mode(mode, spoil, model))
 
 
-class VramInUse(io.ComfyNode):  # type: ignore[misc]
-    """Once the allocator's cache is empty: the driver's figure for the whole card, and PyTorch's. 0 without a card."""
+class MemoryInUse(io.ComfyNode):  # type: ignore[misc]
+    """Bytes of resident RAM, and once the allocator's cache is empty, of the whole card's VRAM and of PyTorch's."""
 
     @classmethod
     def define_schema(cls) -> Any:
-        inputs = [io.Latent.Input("after", optional=True)]
-        return io.Schema(node_id="VramInUse", category=CATEGORY, inputs=inputs, is_output_node=True)
+        inputs = [io.AnyType.Input("after", optional=True)]
+        return io.Schema(node_id="MemoryInUse", category=CATEGORY, inputs=inputs, is_output_node=True)
 
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> str:
@@ -207,67 +154,17 @@ class VramInUse(io.ComfyNode):  # type: ignore[misc]
     def execute(cls, after: Any = None) -> Any:
         comfy.model_management.soft_empty_cache()
         device = comfy.model_management.get_torch_device()
-        free = total = allocated = reserved = 0
+        memory = {"ram": psutil.Process().memory_info().rss}
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
             allocated, reserved = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
-        return io.NodeOutput(ui={"bytes": [total - free], "allocated": [allocated], "reserved": [reserved]})
-
-
-class LoadBallastEncoder(io.ComfyNode):  # type: ignore[misc]
-    """Linear layers of a given size, which ComfyUI loads and evicts as it does a text encoder."""
-
-    @classmethod
-    def define_schema(cls) -> Any:
-        inputs, outputs = [io.Int.Input("megabytes", min=1, max=2**15)], [io.Model.Output()]
-        return io.Schema(node_id="LoadBallastEncoder", category=CATEGORY, inputs=inputs, outputs=outputs)
-
-    @classmethod
-    def execute(cls, megabytes: int) -> Any:
-        layers = torch.nn.Sequential()
-        weight = torch.eye(BALLAST_WIDTH, dtype=torch.float16)
-        for _ in range(-(-megabytes * 10**6 // weight.nbytes)):
-            layers.append(comfy.ops.manual_cast.Linear(BALLAST_WIDTH, BALLAST_WIDTH, bias=False, dtype=weight.dtype))
-            layers[-1].weight = torch.nn.Parameter(weight, requires_grad=False)
-        patcher = comfy.model_patcher.CoreModelPatcher(
-            torch.nn.ModuleDict({"layers": layers}), comfy.model_management.get_torch_device(), torch.device("cpu")
-        )
-        patcher.is_clip = True
-        return io.NodeOutput(patcher)
-
-
-class RunBallastEncoder(io.ComfyNode):  # type: ignore[misc]
-    """Reads all of the encoder's weights on the card, and passes the conditioning on."""
-
-    @classmethod
-    def define_schema(cls) -> Any:
-        inputs, outputs = [io.Model.Input("encoder"), io.Conditioning.Input("text")], [io.Conditioning.Output()]
-        return io.Schema(node_id="RunBallastEncoder", category=CATEGORY, inputs=inputs, outputs=outputs)
-
-    @classmethod
-    def execute(cls, encoder: Any, text: object) -> Any:
-        comfy.model_management.load_models_gpu([encoder])
-        x = torch.ones(1, BALLAST_WIDTH, dtype=torch.float16, device=encoder.load_device)
-        if not torch.equal(encoder.model["layers"](x), x):
-            raise RuntimeError("The encoder's weights were overwritten.")
-        return io.NodeOutput(text)
+            memory |= {"vram": total - free, "allocated": allocated, "reserved": reserved}
+        return io.NodeOutput(ui={"memory": [memory]})
 
 
 class Helpers(ComfyExtension):  # type: ignore[misc]
     async def get_node_list(self) -> list[Any]:
-        return [
-            SeededConditioning,
-            LatentSink,
-            Sink,
-            LoadBallastEncoder,
-            RunBallastEncoder,
-            ReleaseMemory,
-            StartProfile,
-            StopProfile,
-            ArmFault,
-            SpoilMode,
-            VramInUse,
-        ]
+        return [SeededConditioning, LatentSink, Checksum, ArmFault, SpoilMode, MemoryInUse]
 
 
 async def comfy_entrypoint() -> Helpers:

@@ -1,4 +1,4 @@
-"""Profilers that are started and stopped around a sampler, inside the server."""
+"""Profilers that are started and stopped around a node, inside the server."""
 
 import cProfile
 import time

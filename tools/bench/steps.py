@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from ...server.examples import Json
+from ...api_workflows.client import Json
 
 
 def step_figures(prompts: Sequence[Json]) -> Json:

@@ -12,11 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from ....api_workflows.client import Client, Json
-from ...checkout import python_command
-from ...host import LAUNCH_ENVIRONMENT, ToolError
-from ...ports import LOOPBACK, free_port
-from ...worker import Setup
+from ...api_workflows.client import Client, Json
+from ..checkout import python_command
+from ..host import LAUNCH_ENVIRONMENT, ToolError
+from ..ports import LOOPBACK, free_port
+from ..worker import Setup
 from . import prompts
 
 CALLERS = 4

@@ -10,12 +10,12 @@ from pathlib import Path
 import comfy.sd  # noqa: F401 (so that no two threads import ComfyUI's models, whose imports form cycles)
 import torch
 
-from ... import recipe
-from ...seeded import write_lora_file, write_model_file
-from ...seeded.qwen3_vl import write_qwen3_vl_file
-from ...seeded.qwen_image21.files import write_lora_file21, write_model_file21
-from ...seeded.text_encoder import write_text_encoder_file
-from ...seeded.vae import write_vae_file, write_vae_file21
+from .. import recipe
+from ..seeded import write_lora_file, write_model_file
+from ..seeded.qwen3_vl import write_qwen3_vl_file
+from ..seeded.qwen_image21.files import write_lora_file21, write_model_file21
+from ..seeded.text_encoder import write_text_encoder_file
+from ..seeded.vae import write_vae_file, write_vae_file21
 from .files import ENCODERS, LORAS, MODELS, VAES, Seeded
 
 # Building an encoder patches its family's module in ComfyUI.
@@ -49,7 +49,7 @@ def _write_21(seeded: Seeded, path: Path) -> None:
 def _write_20b(seeded: Seeded, path: Path) -> None:
     method = "index_timestep_zero" if seeded.edit_2511 else None
     if seeded.format in recipe.GGUF_FORMATS:
-        from ...seeded.gguf_files import write_gguf_file  # which needs the optional gguf package
+        from ..seeded.gguf_files import write_gguf_file  # which needs the optional gguf package
 
         write_gguf_file(path, recipe.Recipe(seeded.blocks), [recipe.GGUF_FORMATS[seeded.format]])
     elif seeded.folder == MODELS:

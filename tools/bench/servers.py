@@ -2,16 +2,22 @@
 
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ...host import comfyui_path, has_nvidia_gpu
-from ...server import Server
-from ...worker import Cache, Setup
+from ...api_workflows.client import Json
+from ..host import GIB, comfyui_path, has_nvidia_gpu
+from ..server import Server
+from ..worker import Cache, Setup
+from . import files
+
+if TYPE_CHECKING:
+    from .card import Card
 
 MOST_AHEAD = 8
-ROOMY_MIB = 40 * 1024  # each idle server holds about 500
+ROOM_MIB = 40 * 1024  # each idle server holds about 500
 
 
 class Servers(ExitStack):
@@ -23,7 +29,7 @@ class Servers(ExitStack):
     def __init__(self, count: int, flags: Sequence[str], tuning: Path | None, cache: Cache | None = None) -> None:
         super().__init__()
         self._flags, self._tuning, self.cache = flags, tuning, cache
-        self._ahead = min(count, MOST_AHEAD) if _card_is_roomy() else 1
+        self._ahead = min(count, MOST_AHEAD) if _card_has_room() else 1
         self._idle: list[Server] = []
 
     def start(self) -> None:
@@ -57,10 +63,22 @@ class Servers(ExitStack):
         return self.enter_context(server)
 
 
-def _card_is_roomy() -> bool:
+def link_files(server: Server, workflow: Json, seeded: Mapping[files.Wanted, Path]) -> None:
+    for file in seeded.keys() & files.wanted(workflow):
+        server.add_model(file.folder, seeded[file], file.name)
+
+
+def cap_vram(server: Server, card: "Card", free_gib: int | None) -> None:
+    """The server must hold no model."""
+    gib = free_gib and free_gib + 0.5  # with the server's own context
+    card.cap(gib)
+    server.client.post("/helpers/address_range", {"bytes": gib and int(gib * GIB)})
+
+
+def _card_has_room() -> bool:
     """Without PyTorch, which takes seconds to import."""
     if not has_nvidia_gpu() or not shutil.which("nvidia-smi"):
         return False
     query = ["nvidia-smi", "--query-gpu=memory.free", "--format=csv,noheader,nounits"]
     free = subprocess.run(query, capture_output=True, text=True, check=False).stdout.split()
-    return bool(free) and all(mib.isdecimal() and int(mib) >= ROOMY_MIB for mib in free)
+    return bool(free) and all(mib.isdecimal() and int(mib) >= ROOM_MIB for mib in free)

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from ....api_workflows.client import Json, read_workflow, upstream
-from ....api_workflows.client import links as links
-from ...host import ToolError
+from ...api_workflows.client import Json, links, read_workflow, upstream
+from ..host import ToolError
 
 TEXT_INPUTS = ("text", "prompt")
 

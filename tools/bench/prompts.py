@@ -3,8 +3,7 @@
 import copy
 import random
 
-from ....api_workflows.client import IMAGE_LOADERS
-from ...server.examples import Json
+from ...api_workflows.client import IMAGE_LOADERS, Json
 from . import graph
 
 # Each is one token, so each number gives a text of another length.
@@ -26,12 +25,16 @@ def numbered(workflow: Json, number: int) -> Json:
         else:
             inputs[name] = f"{style} {inputs[name]}"
     for index, key in enumerate(pictures(flow)):
-        flow[key]["inputs"]["image"] = f"picture_{number}_{index}.png"
+        flow[key]["inputs"]["image"] = picture_name(number, index)
     for node in flow.values():
         for name in node["inputs"].keys() & SEEDS:
             own = node["inputs"][name]
             node["inputs"][name] = (own if isinstance(own, int) else 0) % 2**31 + number
     return flow
+
+
+def picture_name(number: int, index: int) -> str:
+    return f"picture_{number}_{index}.png"
 
 
 def pictures(workflow: Json) -> dict[str, str]:
@@ -41,7 +44,13 @@ def pictures(workflow: Json) -> dict[str, str]:
 
 
 def resized(workflow: Json, side: int) -> Json:
+    return with_values(workflow, **dict.fromkeys(SIDES, side))
+
+
+def with_values(workflow: Json, **values: float) -> Json:
+    """In every node that has a number in an input of such a name."""
     flow = copy.deepcopy(workflow)
     for node in flow.values():
-        node["inputs"] |= {name: side for name in SIDES if type(node["inputs"].get(name)) is int}
+        inputs = node["inputs"]
+        inputs |= {name: value for name, value in values.items() if type(inputs.get(name)) in (int, float)}
     return flow

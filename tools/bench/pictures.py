@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from ...server.examples import Json
+from ...api_workflows.client import Json
 
 Pixels = NDArray[np.uint8]
 USUAL_SIZE = (1024, 1024)

@@ -3,8 +3,8 @@
 import copy
 from typing import Any
 
-from ...server import examples
-from ...server.examples import Json
+from ...api_workflows.client import Json, links
+from ..server import examples
 from . import graph
 
 STOCK, COMPILE = "stock", "compile"
@@ -23,10 +23,10 @@ def for_contender(workflow: Json, contender: str) -> Json:
         switches = {name: value for inputs in own for name, value in inputs.items() if isinstance(value, bool)}
         for guider in graph.guiders(flow):
             _insert(flow, guider, "model", "QwenSpeedMode", mode=contender, **switches)
-        precision = "exact" if contender == "exact" else "fast"
+        precision = "exact" if contender in ("exact", "off") else "fast"
         for encoder in graph.encoders(flow, negative=True):
             _insert(flow, encoder, "clip", "QwenFastTextEncoder", precision=precision)
-        for consumer in [key for key, node in flow.items() if "vae" in graph.links(node)]:
+        for consumer in [key for key, node in flow.items() if "vae" in links(node)]:
             _insert(flow, consumer, "vae", "QwenFastVAE", precision=precision)
         for sampler, guider in graph.samplers(flow).items():
             inputs = {"model": flow[guider]["inputs"]["model"], "after": [graph.decoder(flow, sampler) or sampler, 0]}
@@ -38,7 +38,7 @@ def stock(workflow: Json) -> Json:
     """Without our nodes, whatever reads their status, and TorchCompileModel."""
 
     def reads_status(node: Json) -> bool:
-        sources = {(workflow[source]["class_type"], output) for source, output in graph.links(node).values()}
+        sources = {(workflow[source]["class_type"], output) for source, output in links(node).values()}
         return bool(sources & {("QwenKernelStatus", 0), ("QwenFastSampler", 1)})
 
     readers = {key for key, node in workflow.items() if reads_status(node)}

@@ -1,1 +1,0 @@
-"""`qwen-fast bench WORKFLOW.json`: any API workflow in stock and in each mode, node by node, up to the saved file."""

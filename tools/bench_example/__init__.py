@@ -1,1 +1,0 @@
-"""`qwen-fast bench-example`: the example workflows, from prompt text to picture."""

@@ -1,1 +1,0 @@
-"""`qwen-fast soak`: many varied prompts through one server."""
