@@ -15,8 +15,9 @@ from ..report.counters import Report, Tally
 from .arena import Arena
 from .capture import CaptureError, Recorder
 
-KEPT = 1920  # graphs carried into a new run: the 20B model at eight picture sizes, with two lengths of text
-MOST = 2880
+GRAPH_BYTES = 150 * 2**10  # of VRAM, as measured for 16 launches; the driver takes a little more RAM too
+KEPT = 288 * 2**20 // GRAPH_BYTES  # between runs. The 20B model has 120 graphs for each shape.
+MOST = KEPT * 3 // 2  # within a run
 STREAMED = Refusal(
     "some weights do not fit on the card, and stream in at every step",
     "Use a smaller file, or mode 8bit on a 16-bit one, or free some VRAM.",

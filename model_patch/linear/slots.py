@@ -4,7 +4,7 @@ They are copied into one of two slots, on a stream of their own. That stream wai
 the CPU runs ahead of the card, so the next block arrives while this one computes.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -69,7 +69,7 @@ class Slots:
         self._run = ExitStack()
         self._must_wait = False  # whether the card may still be using what the next copy touches
         self.weights: dict[Layer, Weight] = {}  # of the block that runs now, with their LoRAs; empty if it is resident
-        self.addresses: Hashable = ()  # of all their tensors
+        self.addresses: tuple[int, ...] = ()  # of all their tensors
 
     @property
     def size(self) -> int:

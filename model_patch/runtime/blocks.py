@@ -159,7 +159,10 @@ def _pin(context: RunContext, block: Block[Layers], held: ExitStack) -> Pinned:
     held.close()
     context.report.count("streaming")
     held.enter_context(slots.holding(block.number, linears, dtype))
-    return held.enter_context(Pinned([*block.before.norms, *block.after.norms], context.device))
+    pinned = held.enter_context(Pinned([*block.before.norms, *block.after.norms], context.device))
+    if pinned.addresses is not None:
+        pinned.addresses += slots.addresses
+    return pinned
 
 
 def run_block(
@@ -196,4 +199,5 @@ def run_stage(context: RunContext, key: Hashable, stage: Stage, work: Callable[[
         work()
         return Outcome(refusal=refusal)
     with nullcontext(context.pinned) if context.pinned else Pinned(stage.sources, context.device) as pinned:
-        return context.state.graphs.run((key, context.state.slots.addresses), pinned, work, context)
+        in_slot = bool(context.state.slots.weights)  # such a call may take other buffers than a resident one
+        return context.state.graphs.run((key, in_slot), pinned, work, context)

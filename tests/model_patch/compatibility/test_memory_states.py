@@ -140,20 +140,24 @@ def test_a_model_is_in_our_order_only_while_we_run(monkeypatch):
     def addresses():
         return [block.get_submodule(name)._v[1] for block in blocks for name in ("attn.to_q", "img_mlp.net.2")]
 
+    def lie_block_by_block(found):
+        pairs = sorted(zip(found[::2], found[1::2], strict=True))
+        return [address for pair in pairs for address in pair] == sorted(found)
+
     monkeypatch.setattr(memory, "room", lambda device: 2**40)
     stock = load()
     blocks, ours = stock.model.diffusion_model.transformer_blocks, moded(stock)
     sample(stock)  # on Hopper, stock's first run in a process differs from its repeats
     expected = sample(stock), sample(ours)
     stocks, during = addresses(), watching(ours, addresses)
-    assert stocks != sorted(stocks)
+    assert not lie_block_by_block(stocks)
     monkeypatch.setattr(memory, "room", lambda device: 0)
     for _ in range(2):
         for _ in range(3):
             assert torch.equal(sample(ours), expected[1])
             assert_fast_path(ours)
         assert last_status(ours)["graphs"]["captures"] == 0
-        assert during[-1] == sorted(during[-1])
+        assert lie_block_by_block(during[-1])
         assert addresses() == stocks
         assert torch.equal(sample(stock), expected[0])
 
@@ -302,4 +306,4 @@ def test_a_multi_gpu_clone_runs_our_block_on_its_worker_thread(monkeypatch, mode
     for _ in range(2):
         assert_matches(mode, sample(ours), expected)
         assert_fast_path(ours, graphs=False)
-    assert find_state(clone.model.diffusion_model).arena.size > 0
+    assert find_state(clone.model.diffusion_model).verdicts

@@ -51,12 +51,13 @@ def test_thirty_prompt_lengths_keep_a_bounded_number_of_graphs(monkeypatch):
 @pytest.mark.parametrize("mode", ["exact", "fast"])
 def test_a_size_in_use_keeps_its_graphs_while_others_come_and_go(monkeypatch, mode):
     """Freeing a graph must leave the others their cuBLAS workspace."""
-    monkeypatch.setattr(store, "KEPT", 8)
+    kept = 2 * 4 + (mode == "exact")  # two sizes, and exact's graph of the modulation
+    monkeypatch.setattr(store, "KEPT", kept)
     ours, usual = moded(model(), mode), {"size": (512, 512), "cfg": 1.0}
     expected = [sample(ours, **usual) for _ in range(2)][-1]
     for side in (256, 288, 320, 256):
         sample(ours, size=(side, side), cfg=1.0)
-        assert (last_status(ours)["graphs"]["captures"], len(state(ours).graphs)) == (2, 8)
+        assert (last_status(ours)["graphs"]["captures"], len(state(ours).graphs)) == (2, kept)
         assert torch.equal(sample(ours, **usual), expected)
         assert last_status(ours)["graphs"] == {"captures": 0, "replays": 6}
 
