@@ -25,7 +25,7 @@ from qwen_fast.tools.host import GIB, ToolError, comfyui_path
 from qwen_fast.tools.seeded.qwen_image21.files import write_lora_file21, write_model_file21
 from qwen_fast.tools.seeded.vae import write_vae_file, write_vae_file21
 from qwen_fast.tools.server import Server, address_range, examples
-from qwen_fast.tools.server.profiling import covered
+from qwen_fast.tools.server.profiling import union_length
 from qwen_fast.tools.server.workflow import Workflow
 
 SAMPLING = sorted(file.stem for file in (ROOT / "api_workflows").glob("*.json") if file.stem != examples.COMPARISON)
@@ -299,7 +299,7 @@ def test_a_cap_leaves_the_server_that_much(monkeypatch):
 
 
 def test_overlapping_kernels_count_once():
-    assert covered([(10, 20), (0, 5), (12, 15), (18, 30)]) == 25
+    assert union_length([(10, 20), (0, 5), (12, 15), (18, 30)]) == 25
 
 
 @pytest.mark.parametrize(

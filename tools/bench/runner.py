@@ -55,7 +55,7 @@ class Runner:
             for job in jobs:
                 link_files(server, job.workflow, self._links)
             flows = [job.prompt(contender, job.timed[-1]) for job in jobs for contender in contenders]
-            service.warm_up(self._servers.hand_over(server), flows)
+            service.warm_up(self._servers.stop_for_reuse(server), flows)
 
     def run(self, contender: str, jobs: Sequence[Job], profile: bool) -> None:
         waiting = list(jobs)
@@ -146,7 +146,7 @@ class Runner:
         """The service warms up on the prompts that the server has had, and is then sent the same ones as that."""
         earlier, queued = ([job.prompt(contender, n) for n in numbers] for numbers in (job.timed, job.queued))
         record["per_minute"] = {"direct": service.rate_of_server(server.client, queued, self._timeout)}
-        record["per_minute"]["serve"] = service.rate_of_service(self._servers.hand_over(server), earlier, queued)
+        record["per_minute"]["serve"] = service.rate_of_service(self._servers.stop_for_reuse(server), earlier, queued)
 
     def _profile(self, server: Server, job: Job, contender: str, record: Json) -> None:
         self._report.save(server)

@@ -48,7 +48,7 @@ class Servers(ExitStack):
             server.stop()
             shutil.rmtree(server.base, ignore_errors=True)
 
-    def hand_over(self, server: Server) -> Setup:
+    def stop_for_reuse(self, server: Server) -> Setup:
         """Stops a server, so that `warm-up` or `serve` can run on its nodes, files and flags."""
         server.stop()
         return Setup(comfyui_path(), [*self._flags, "--base-directory", str(server.base)], self.cache)

@@ -44,7 +44,6 @@ class Prompt:
 
 
 def plan_laps(workflows: Mapping[str, Json], count: int, side: int) -> tuple[list[Prompt], list[Prompt]]:
-    """In the second lap, every other text in `fast` and `8bit` has a new length. The rest must repeat their bytes."""
     draw, length = random.Random(0), (count + 1) // 2
     stretches = list(itertools.product(STRETCHES, workflows))
     shares = list(itertools.accumulate((share for (_, share, _), _ in stretches), initial=0))
@@ -56,20 +55,22 @@ def plan_laps(workflows: Mapping[str, Json], count: int, side: int) -> tuple[lis
         for index in range(end - start):
             if index % PROMPTS_PER_TEXT == 0:
                 number, batch, cfg = draw.randrange(TEXTS), draw.choice((1, 1, 1, 2)), draw.choice((1.0, 1.0, 1.0, 4.0))
-                width, height = (
-                    SIDE_STEP * max(1, round(side * part / SIDE_STEP)) for part in SHAPES[number % len(SHAPES)]
-                )
             if index % PROMPTS_PER_STRENGTH == 0:
                 strength = draw.choice((0, 1, 1, -0.5)) * round(draw.uniform(0.3, 1.2), 2) if has_lora else 0
-            prompt = Prompt(name, mode, number, (width, height), batch, cfg, strength, seed=start + index)
+            prompt = Prompt(name, mode, number, _size(number, side), batch, cfg, strength, seed=start + index)
             first.append(replace(prompt, upset=upset) if index == (end - start) // 2 else prompt)
-    second = [
-        prompt
-        if prompt.mode in STOCK_BITS or prompt.number % 2
-        else replace(prompt, number=prompt.number + len(SHAPES))
-        for prompt in first[: count - length]
-    ]
-    return first, second
+    return first, [_in_second_lap(prompt) for prompt in first[: count - length]]
+
+
+def _size(number: int, side: int) -> tuple[int, int]:
+    width, height = (SIDE_STEP * max(1, round(side * part / SIDE_STEP)) for part in SHAPES[number % len(SHAPES)])
+    return width, height
+
+
+def _in_second_lap(prompt: Prompt) -> Prompt:
+    """Every other text in `fast` and `8bit` gets a new length, at the same size. The rest must repeat their bytes."""
+    repeats = prompt.mode in STOCK_BITS or prompt.number % 2
+    return prompt if repeats else replace(prompt, number=prompt.number + len(SHAPES))
 
 
 def build(workflow: Json, prompt: Prompt, fault: str = "none") -> Json:

@@ -108,7 +108,7 @@ def _prepare(options: argparse.Namespace, inputs: Sequence[Input], server_count:
             with ThreadPoolExecutor() as pool:
                 sizes = _picture_sizes(inputs, models)
                 written = pool.map(pictures.write_picture, (input_folder / name for name in sizes), sizes.values())
-                _seed(seeded.values(), kept)
+                seed_files(seeded.values(), kept)
                 list(written)
             yield Prepared(servers, {file: kept / content.file_name for file, content in seeded.items()}, weights)
 
@@ -176,7 +176,7 @@ def _models_folder(options: argparse.Namespace, wanted: Sequence[files.Wanted]) 
     return None
 
 
-def _seed(contents: Iterable[files.Seeded], folder: Path) -> None:
+def seed_files(contents: Iterable[files.Seeded], folder: Path) -> None:
     paths = {seeded: folder / seeded.file_name for seeded in contents}
     if absent := {seeded: path for seeded, path in paths.items() if not path.is_file()}:
         start_host(["--cpu"])

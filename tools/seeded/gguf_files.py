@@ -15,7 +15,7 @@ from ...kernels.gguf_types import PACKINGS
 from ..recipe import Recipe
 from .gguf_encoding import encode
 from .weights import linear_weights, other_weights
-from .writer import Named, copy_all, drawing_device, unfinished
+from .writer import Named, copy_all, drawing_device, written_atomically
 
 ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 Shapes = Mapping[str, Sequence[int]]
@@ -33,7 +33,7 @@ def write_gguf(
     """`tensors` come in the order of `shapes`. The package writes the header, and threads copy the rest."""
     chosen = _types(shapes, types, vectors)
     size = _total(shapes, chosen)
-    with unfinished(path, size) as partial:
+    with written_atomically(path, size) as partial:
         writer = gguf.GGUFWriter(partial, "qwen_image")
         for name, shape in shapes.items():
             writer.add_tensor_info(name, shape, np.dtype(np.float32), _size(shape, chosen[name]), chosen[name])

@@ -45,7 +45,7 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> Path:
 def write_safetensors(path: Path, tensors: Iterable[Named], most_bytes: int, most_tensors: int) -> Path:
     """The two bounds reserve room, since the header is written last. `path` appears only once it is complete."""
     data_start = (most_tensors + 1) * HEADER_BYTES_PER_TENSOR
-    with unfinished(path, most_bytes) as partial, partial.open("w+b") as file:
+    with written_atomically(path, most_bytes) as partial, partial.open("w+b") as file:
         file.truncate(data_start + most_bytes)
         with mmap.mmap(file.fileno(), 0) as mapping:
             header, size = copy_all(mapping, data_start, _aligned_first(tensors))
@@ -55,7 +55,7 @@ def write_safetensors(path: Path, tensors: Iterable[Named], most_bytes: int, mos
 
 
 @contextmanager
-def unfinished(path: Path, most_bytes: int) -> Iterator[Path]:
+def written_atomically(path: Path, most_bytes: int) -> Iterator[Path]:
     """Where to write a file that becomes `path` at the end of the block."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(path.parent).free) < most_bytes:

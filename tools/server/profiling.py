@@ -35,7 +35,7 @@ class KernelProfiler:
         calls = Counter(event.name() for event in events)
         return {
             "wall_ms": wall * 1e3,
-            "busy_ms": covered((e.start_ns(), e.start_ns() + e.duration_ns()) for e in events) / 1e6,
+            "busy_ms": union_length((e.start_ns(), e.start_ns() + e.duration_ns()) for e in events) / 1e6,
             "launches": len(events),
             "top": [{"ms": ns / 1e6, "calls": calls[name], "name": name} for name, ns in nanoseconds.most_common(TOP)],
         }
@@ -62,7 +62,7 @@ class PythonProfiler:
         return {"wall_ms": wall * 1e3, "cumulative": top("totaltime"), "own": top("inlinetime")}
 
 
-def covered(spans: Iterable[tuple[int, int]]) -> int:
+def union_length(spans: Iterable[tuple[int, int]]) -> int:
     """The length of the union of these intervals."""
     total = reached = 0
     for start, end in sorted(spans):
