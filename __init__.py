@@ -3,14 +3,16 @@
 The nodes are imported only when ComfyUI asks for them, so the package and its command import without ComfyUI.
 """
 
+import re
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .nodes.extension import QwenFastExtension
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
+OLDEST_COMFYUI = "0.30.0"
 WEB_DIRECTORY = "web"
 
 
@@ -20,12 +22,22 @@ def comfy_entrypoint() -> "QwenFastExtension":
     return QwenFastExtension()
 
 
-def __getattr__(name: str) -> Any:
-    """The V1 tables exist only for a ComfyUI that needs them, since they make it ignore `comfy_entrypoint`."""
-    if name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS") and "folder_paths" in sys.modules:
-        from .nodes import registry
-        from .nodes.compat import api
+def _check_comfyui_version() -> None:
+    """ComfyUI logs the error, lists the pack as failed, and starts without it."""
+    try:
+        from comfyui_version import __version__ as version
+    except ImportError:  # from before ComfyUI had this module
+        version = ""
+    if _numbers(version) < _numbers(OLDEST_COMFYUI):
+        raise ImportError(
+            f"Qwen Fast needs ComfyUI {OLDEST_COMFYUI} or newer, and this one is {version or 'older'}. "
+            "Update ComfyUI, and restart it."
+        )
 
-        if not api.HAS_V3:
-            return registry.v1_tables()[name]
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
+
+if "folder_paths" in sys.modules:  # ComfyUI is importing the pack. An old one would never call `comfy_entrypoint`.
+    _check_comfyui_version()

@@ -5,10 +5,10 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path, PureWindowsPath
+from typing import Any, TypeGuard
 
 import torch
 
@@ -36,7 +36,7 @@ def minor_version(version: str) -> Version:
 
 def cause(error: BaseException) -> str:
     """The line of an error that says what went wrong. Reports get shared, so it leaves out the user's name."""
-    if isinstance(error, subprocess.CalledProcessError):
+    if _is_failed_command(error):
         program = error.cmd if isinstance(error.cmd, str) else error.cmd[0]
         return f"{PureWindowsPath(program).name} ended with status {error.returncode}"
     lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith("Repro command")]
@@ -78,7 +78,7 @@ def for_build(error: BaseException, triton_version: str) -> str:
             "This Triton's ptxas is older than the card. Update PyTorch and Triton together, or set "
             "TRITON_PTXAS_PATH to the ptxas of a current CUDA toolkit."
         )
-    if isinstance(error, subprocess.CalledProcessError) or re.search(r"C compiler|Python\.h", text):
+    if _is_failed_command(error) or re.search(r"C compiler|Python\.h", text):
         return _for_c_compiler()
     if "DLL load failed" in text:
         return r"Triton's cache may be from another Python. Delete the folder .triton\cache in your home folder."
@@ -87,12 +87,17 @@ def for_build(error: BaseException, triton_version: str) -> str:
     return UPDATE
 
 
+def _is_failed_command(error: BaseException) -> TypeGuard[Any]:
+    """Whether a compiler that Triton started has failed. The pack itself starts no program."""
+    return type(error).__name__ == "CalledProcessError"
+
+
 def _is_disk_full(error: BaseException) -> bool:
     """The C compiler and ptxas write to the temporary folder, and their errors carry no number."""
     if isinstance(error, OSError):
         return error.errno in (errno.ENOSPC, errno.EDQUOT)
-    is_compilers = isinstance(error, subprocess.CalledProcessError) or "ptxas" in str(error)
-    return is_compilers and shutil.disk_usage(tempfile.gettempdir()).free < BUILD_BYTES
+    from_compiler = _is_failed_command(error) or "ptxas" in str(error)
+    return from_compiler and shutil.disk_usage(tempfile.gettempdir()).free < BUILD_BYTES
 
 
 def _is_cache_unusable(error: BaseException) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,8 +23,9 @@ except Exception as error:  # A broken install raises more than ImportError.
     TRITON, import_error = (), error
 
 tl: Any = language
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 OLDEST_TRITON = (3, 4)
+_knobs = triton.knobs.runtime if TRITON >= OLDEST_TRITON else None  # an older one has none
+INTERPRETED = bool(_knobs and _knobs.interpret)
 SCALED_DOT_SINCE = (3, 6)
 OLDEST_CARD = (8, 0)
 PTX = None if tl is None else tl.constexpr(not INTERPRETED)  # whether kernels may hold inline assembly
@@ -52,7 +52,7 @@ def card(device: torch.device) -> Card:
 
 
 def simulated_capability() -> tuple[int, int] | None:
-    named = re.fullmatch(r"sm(\d+)", os.environ.get("TRITON_OVERRIDE_ARCH", ""))
+    named = re.fullmatch(r"sm(\d+)", (_knobs and _knobs.override_arch) or "")
     return divmod(int(named[1]), 10) if named else None
 
 

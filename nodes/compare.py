@@ -3,8 +3,9 @@
 import uuid
 from typing import Any
 
+from comfy_api.latest import io
+
 from . import CATEGORY
-from .compat.api import io
 from .sampler import sampler_inputs
 
 UI_KEY = "qwen_fast_compare"

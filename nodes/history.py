@@ -34,8 +34,9 @@ def forget_dropped(queue: Any) -> None:
             del _prompts[prompt_id]
 
 
-def reports(entries: list[Entry]) -> dict[str, Any]:
-    """`entries` are one workflow's, with the latest last."""
+def reports(queue: Any, prompt_ids: list[str]) -> dict[str, Any]:
+    """The prompts are one workflow's, with the latest last."""
+    entries = [entry for each in prompt_ids for entry in queue.get_history(each, map_function=dict).values()]
     nodes = {
         node: {"type": entry["prompt"][2][node]["class_type"], "report": shown, "earlier": entry is not entries[-1]}
         for entry in entries[-LOOK_BACK:]

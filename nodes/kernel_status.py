@@ -2,8 +2,9 @@
 
 import uuid
 
+from comfy_api.latest import io
+
 from . import CATEGORY, report
-from .compat.api import io
 
 
 class QwenKernelStatus(io.ComfyNode):  # type: ignore[misc]

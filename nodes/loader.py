@@ -4,10 +4,10 @@ from pathlib import Path
 
 import folder_paths
 import nodes
+from comfy_api.latest import io
 
 from ..model_patch.settings import Settings
 from . import CATEGORY, modes
-from .compat.api import io
 
 
 class QwenFastLoader(io.ComfyNode):  # type: ignore[misc]

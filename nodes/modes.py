@@ -3,14 +3,14 @@
 from typing import Any
 
 from ..model_patch.settings import Settings
-from .compat import stock
+from . import fallback
 
 
 def with_settings(model: Any, settings: Settings) -> Any:
     from ..model_patch.support import FIX, import_failure
 
     if reason := import_failure():
-        return stock.with_settings(model, settings, reason, FIX)
+        return fallback.with_settings(model, settings, reason, FIX)
     from ..model_patch import attach
 
     return attach.with_settings(model, settings)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .compat import stock
+from . import fallback
 
 Status = dict[str, Any]
 
@@ -16,24 +16,24 @@ _SOURCES = {
 
 
 def of_model(model: Any) -> Status:
-    if stock_only := _stock_only(model, "forecast"):
-        return stock_only
+    if on_stock := _fallback_status(model, "forecast"):
+        return on_stock
     from ..model_patch import status
 
     return status.of_model(model)
 
 
 def of_latent(model: Any, latent_input: str) -> Status:
-    if stock_only := _stock_only(model, "this run"):
-        return stock_only
+    if on_stock := _fallback_status(model, "this run"):
+        return on_stock
     from ..model_patch import status
 
     return status.of_latent(model, latent_input)
 
 
 def of_sampler(model: Any, sampled: bool) -> Status:
-    if stock_only := _stock_only(model, "this run"):
-        return stock_only
+    if on_stock := _fallback_status(model, "this run"):
+        return on_stock
     from ..model_patch import status
 
     return status.of_sampler(model, sampled)
@@ -53,12 +53,12 @@ def as_text(status: Status) -> str:
     return "\n".join(lines)
 
 
-def _stock_only(model: Any, source: str) -> Status | None:
+def _fallback_status(model: Any, source: str) -> Status | None:
     """The status in a ComfyUI where the fast path does not import."""
     from ..model_patch.support import FIX, import_failure
 
     reason = import_failure()
-    return stock.status(model, reason, FIX) | {"source": source} if reason else None
+    return fallback.status(model, reason, FIX) | {"source": source} if reason else None
 
 
 def _counter_lines(status: Status) -> Iterator[str]:

@@ -4,9 +4,9 @@ import json
 
 import comfy.samplers
 import nodes
+from comfy_api.latest import io
 
 from . import CATEGORY, modes, report
-from .compat.api import io
 
 
 def sampler_inputs(model_tooltip: str) -> list[io.Input]:

@@ -1,8 +1,9 @@
 """Qwen Speed Mode: a clone of any Qwen-Image MODEL, in the chosen mode."""
 
+from comfy_api.latest import io
+
 from ..model_patch.settings import MODES, Settings
 from . import CATEGORY, modes
-from .compat.api import io
 
 _SWITCHES = {
     "fuse_text_qkv": "Compute the text stream's Q, K and V in one launch.",

@@ -2,11 +2,12 @@
 
 import logging
 
+from comfy_api.latest import io
+
 from . import CATEGORY
-from .compat.api import io
+from .precision import check_precision, precision_input
 
 LOG = logging.getLogger(__name__)
-PRECISIONS = ("exact", "fast")
 
 
 class QwenFastTextEncoder(io.ComfyNode):  # type: ignore[misc]
@@ -20,11 +21,7 @@ class QwenFastTextEncoder(io.ComfyNode):  # type: ignore[misc]
             search_aliases=["qwen clip", "fast clip", "text encoder", "qwen2.5-vl", "faster prompt"],
             inputs=[
                 io.Clip.Input("clip", tooltip="A text encoder from any loader, before or after LoRA nodes."),
-                io.Combo.Input(
-                    "precision",
-                    options=list(PRECISIONS),
-                    default="fast",
-                    optional=True,
+                precision_input(
                     tooltip="Choose fast for everyday use: it computes in bf16, as the model's authors do, so details "
                     "can move. For stock's very picture, choose exact here too. Both remember the last few pictures.",
                 ),
@@ -34,14 +31,13 @@ class QwenFastTextEncoder(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, clip: io.Clip.Type, precision: str = "fast") -> io.NodeOutput:
-        if precision not in PRECISIONS:
-            raise ValueError(f"Qwen Fast has no precision {precision!r}. Choose one of: {', '.join(PRECISIONS)}.")
+        check_precision(precision)
         if clip is None:
             raise ValueError("Qwen Fast Text Encoder got no CLIP. The checkpoint may hold no text encoder.")
         try:
             from ..model_patch.text_encoder.attach import with_precision
 
             return io.NodeOutput(with_precision(clip, precision))
-        except Exception as error:  # A ComfyUI of another age, or another pack's CLIP, can still encode as it is.
+        except Exception as error:  # A newer ComfyUI, or another pack's CLIP, can still encode as it is.
             LOG.warning("Qwen Fast: the text encoder is left as it is (%s: %s).", type(error).__name__, error)
             return io.NodeOutput(clip)

@@ -2,9 +2,10 @@
 
 import logging
 
+from comfy_api.latest import io
+
 from . import CATEGORY
-from .compat.api import io
-from .text_encoder import PRECISIONS
+from .precision import check_precision, precision_input
 
 LOG = logging.getLogger(__name__)
 
@@ -20,11 +21,7 @@ class QwenFastVAE(io.ComfyNode):  # type: ignore[misc]
             search_aliases=["qwen vae", "fast vae", "faster decode", "faster encode", "vae memory"],
             inputs=[
                 io.Vae.Input("vae", tooltip="A VAE from any loader. One of another model is passed on as it is."),
-                io.Combo.Input(
-                    "precision",
-                    options=list(PRECISIONS),
-                    default="fast",
-                    optional=True,
+                precision_input(
                     tooltip="Choose fast for everyday use: it is sooner done, in less VRAM, and rounds differently. "
                     "For stock's very picture, choose exact here too. Neither encodes the same picture twice.",
                 ),
@@ -34,14 +31,13 @@ class QwenFastVAE(io.ComfyNode):  # type: ignore[misc]
 
     @classmethod
     def execute(cls, vae: io.Vae.Type, precision: str = "fast") -> io.NodeOutput:
-        if precision not in PRECISIONS:
-            raise ValueError(f"Qwen Fast has no precision {precision!r}. Choose one of: {', '.join(PRECISIONS)}.")
+        check_precision(precision)
         if vae is None:
             raise ValueError("Qwen Fast VAE got no VAE. The checkpoint may hold none.")
         try:
             from ..model_patch.vae.attach import with_precision
 
             return io.NodeOutput(with_precision(vae, precision))
-        except Exception as error:  # In a ComfyUI of another age, the VAE still works as it is.
+        except Exception as error:  # In a newer ComfyUI, the VAE still works as it is.
             LOG.warning("Qwen Fast: the VAE is left as it is (%s: %s).", type(error).__name__, error)
             return io.NodeOutput(vae)

@@ -32,7 +32,7 @@ def _mode() -> io.Input:
 
 def _switched(part: str, value: Any, *args: Any) -> Any:
     """Nobody wired this node in, so nothing that goes wrong in it may stop their prompt."""
-    _join_prompt()  # --cache-none asks for no fingerprints
+    _watch_prompt()  # --cache-none asks for no fingerprints
     try:
         from ...model_patch import switch
 
@@ -42,8 +42,8 @@ def _switched(part: str, value: Any, *args: Any) -> Any:
         return value
 
 
-def _join_prompt() -> None:
-    with _without_failing():
+def _watch_prompt() -> None:
+    with _logging_errors():
         from ...model_patch.host import progress
         from .rewrite import without_switch
 
@@ -51,14 +51,14 @@ def _join_prompt() -> None:
 
 
 def _report(output: Any) -> None:
-    with _without_failing():
+    with _logging_errors():
         from ...model_patch import switch
 
         switch.report(output)
 
 
 @contextmanager
-def _without_failing() -> Iterator[None]:
+def _logging_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -69,7 +69,7 @@ class _Inserted(io.ComfyNode):  # type: ignore[misc]
     @classmethod
     def fingerprint_inputs(cls, **_inputs: object) -> bool:
         """ComfyUI asks as each prompt starts, also if this node turns out to be cached."""
-        _join_prompt()
+        _watch_prompt()
         return False
 
 

@@ -12,7 +12,7 @@ from .. import CATEGORY
 from .vae_model import model_for_vae
 
 INSERTED = {"MODEL": "QwenFastSwitchModel", "CLIP": "QwenFastSwitchClip", "VAE": "QwenFastSwitchVae"}
-PASSED_ON = {class_name: kind.lower() for kind, class_name in INSERTED.items()}
+FORWARDED_INPUT = {class_name: kind.lower() for kind, class_name in INSERTED.items()}
 RESULTS = {"CONDITIONING", "IMAGE", "LATENT", "VIDEO"}
 
 
@@ -31,7 +31,7 @@ def with_switch(nodes: Nodes, mode: str) -> Nodes:
     if prompt.has_cycle():  # ComfyUI would name the inserted nodes in its refusal
         return nodes
     changed = dict(nodes)
-    for each in _switched(prompt):
+    for each in _insertions(prompt):
         node = _id_of(each)
         inputs = {name: list(link) for name, link in each.links.items()}
         changed[node] = {"class_type": each.class_name, "inputs": inputs | {"mode": mode}}
@@ -45,7 +45,7 @@ def without_switch(nodes: Nodes) -> Nodes:
     passed = {
         node: link
         for node in nodes
-        if (socket := PASSED_ON.get(prompt.class_name(node))) and (link := prompt.links(node).get(socket))
+        if (socket := FORWARDED_INPUT.get(prompt.class_name(node))) and (link := prompt.links(node).get(socket))
     }
     if not passed:
         return nodes
@@ -56,7 +56,7 @@ def without_switch(nodes: Nodes) -> Nodes:
     return changed
 
 
-def _switched(prompt: Prompt) -> Iterator[Insertion]:
+def _insertions(prompt: Prompt) -> Iterator[Insertion]:
     """What leads to Qwen Speed Compare is left alone, so that its first picture is stock's."""
     compared = prompt.used_by(node for node in prompt.consumers if prompt.class_name(node) == "QwenSpeedCompare")
     for node in sorted(prompt.consumers.keys() - compared):

@@ -14,7 +14,7 @@ SCRIPT = """
 import asyncio, gc, importlib.util, json, sys, time
 from comfy.cli_args import args
 args.cpu = True
-import nodes, torch
+import aiohttp.web, nodes, torch
 
 gc.disable()
 before, start = set(sys.modules), time.thread_time()

@@ -1,8 +1,8 @@
-"""What the nodes do in a ComfyUI where the fast path does not import: they run stock, and say why."""
+"""What the nodes do where a newer ComfyUI keeps the fast path from importing: they run stock, and say why."""
 
 from typing import Any
 
-from ...model_patch.settings import KEY, Settings
+from ..model_patch.settings import KEY, Settings
 
 
 def with_settings(model: Any, settings: Settings, reason: str, fix: str) -> Any:
@@ -15,11 +15,11 @@ def with_settings(model: Any, settings: Settings, reason: str, fix: str) -> Any:
 
 
 def status(model: Any, reason: str, fix: str) -> dict[str, Any]:
-    from ...model_patch.report import features, verdict
+    from ..model_patch.report import features, verdict
 
     settings = model.model_options.get(KEY, Settings()) if model else Settings()
     off = features.left_out(settings)
-    fallback = {"state": "fallback", "calls": 0, "reason": reason, "fix": fix}
+    feature = {"state": "fallback", "calls": 0, "reason": reason, "fix": fix}
     status = {
         "schema": 1,
         "mode": settings.mode,
@@ -28,7 +28,7 @@ def status(model: Any, reason: str, fix: str) -> dict[str, Any]:
         "blocks": {"pack": 0, "stock": 0},
         "graphs": {"captures": 0, "replays": 0},
         "features": {
-            name: {"state": "off", "calls": 0, "reason": off[name]} if name in off else dict(fallback)
+            name: {"state": "off", "calls": 0, "reason": off[name]} if name in off else dict(feature)
             for name in features.CORE
         },
         "labels": features.labels(features.CORE),

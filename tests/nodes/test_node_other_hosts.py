@@ -1,17 +1,21 @@
-"""A second copy of the pack, loaded by ComfyUI after something that the pack uses was taken out of it."""
+"""A second copy of the pack, loaded by a ComfyUI that is too old, or has dropped something that the pack uses."""
 
 import asyncio
 import importlib
 import json
 import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import comfy.utils
+import comfyui_version
 import folder_paths
 import nodes
 import pytest
+import server
 import torch
+from aiohttp import web
 
-from qwen_fast.nodes.registry import NODES
 from qwen_fast.tools.checkout import ROOT
 from qwen_fast.tools.seeded import seeded_model
 
@@ -58,26 +62,31 @@ def stock_latent(model):
     return nodes.KSampler().sample(model, **SAMPLING)[0]["samples"]
 
 
-def test_without_the_v3_api_the_nodes_are_the_same_and_work(load_pack, monkeypatch, model):
-    with monkeypatch.context() as old:
-        old.setitem(sys.modules, "comfy_api.latest", None)
-        loaded = load_pack()
-    for node in NODES:
-        info = node.GET_NODE_INFO_V1()
-        twin = loaded[info["name"]]
-        assert nodes.NODE_DISPLAY_NAME_MAPPINGS[info["name"]] == info["display_name"]
-        shown = {kind: names for kind, names in info["input_order"].items() if kind != "hidden"}
-        assert {kind: list(inputs) for kind, inputs in twin.INPUT_TYPES().items()} == shown
-        assert (list(twin.RETURN_TYPES), twin.OUTPUT_NODE) == (info["output"], info["output_node"])
+@pytest.mark.parametrize("version", ["0.29.2", "0.3.40", None])
+@pytest.mark.usefixtures("load_pack")
+def test_an_old_comfyui_is_told_to_update_and_loads_its_other_packs(version, tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "comfyui_version", version and SimpleNamespace(__version__=version))
+    monkeypatch.setitem(folder_paths.folder_names_and_paths, "custom_nodes", ([str(tmp_path)], set()))
+    (tmp_path / "other.py").write_text("NODE_CLASS_MAPPINGS = {'Other': type('Other', (), {})}")
+    asyncio.run(nodes.init_external_custom_nodes())
+    assert (list(nodes.NODE_CLASS_MAPPINGS), nodes.EXTENSION_WEB_DIRS) == (["Other"], {})
+    (failure,) = [message for message in caplog.messages if message.startswith("Cannot import")]
+    assert failure.endswith(f"0.30.0 or newer, and this one is {version or 'older'}. Update ComfyUI, and restart it.")
 
-    def call(name, **inputs):
-        with torch.inference_mode():
-            return getattr(loaded[name](), loaded[name].FUNCTION)(**inputs)
 
-    sampled = call("QwenFastSampler", model=call("QwenSpeedMode", model=model, mode="exact")[0], **SAMPLING)
-    assert torch.equal(sampled["result"][0]["samples"], stock_latent(model))
-    assert sampled["ui"]["qwen_fast"][0]["blocks"] == {"pack": 2, "stock": 0}
-    assert loaded["QwenKernelStatus"].IS_CHANGED(model=None) != loaded["QwenKernelStatus"].IS_CHANGED(model=None)
+@pytest.mark.parametrize("version", ["0.30.0", "0.100.1", "1.0.0rc1"])
+def test_a_newer_comfyui_gets_the_nodes(version, load_pack, monkeypatch):
+    monkeypatch.setattr(comfyui_version, "__version__", version)
+    assert "QwenSpeedMode" in load_pack()
+
+
+def test_a_second_copy_adds_no_route_and_no_handler(load_pack, monkeypatch):
+    running = SimpleNamespace(routes=web.RouteTableDef(), app=web.Application(), add_on_prompt_handler=Mock())
+    monkeypatch.setattr(server.PromptServer, "instance", running, raising=False)
+    load_pack()
+    load_pack()
+    assert [route.path for route in running.routes] == ["/qwen_fast/status", "/qwen_fast/reports"]
+    assert (len(running.app.middlewares), running.add_on_prompt_handler.call_count) == (2, 2)
 
 
 def test_where_the_fast_path_does_not_import_stock_runs_and_the_status_says_why(without_wrappers, model):
