@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 from messages import PLACEHOLDER, messages
@@ -96,10 +94,3 @@ def test_the_default_cfg_is_one_that_its_tooltip_recommends():
     options = QwenFastSampler.GET_NODE_INFO_V1()["input"]["required"]["cfg"][1]
     least, most = map(float, re.search(r"from ([\d.]+) to (\d+)", options["tooltip"]).groups())
     assert least <= options["default"] <= most
-
-
-def test_the_status_help_names_a_command_that_a_clone_has():
-    pages = (read(f"web/docs/QwenKernelStatus{end}") for end in (".md", "/zh.md"))
-    (command,) = {re.search(r"^python (.*)", page, re.M)[1] for page in pages}
-    done = subprocess.run([sys.executable, *command.split(), "--help"], cwd=ROOT, capture_output=True, check=True)
-    assert b"--no-probe" in done.stdout

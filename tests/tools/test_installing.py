@@ -1,7 +1,9 @@
-"""Both ways to install, each tested outside the checkout by sampling."""
+"""Each way to install, tested outside the checkout by sampling: a clone, the Registry's package and a wheel."""
 
+import importlib.metadata
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,7 +21,12 @@ from qwen_fast.tools.checkout import ROOT, python_command
 from qwen_fast.tools.server import Server, examples
 from qwen_fast.tools.server.workflow import Workflow
 
+# The Registry's scanner matches text, in comments too, and holds back a release that has any.
+SCANNED_FOR = re.compile(r"\b(subprocess|os\.(system|popen|spawn\w*|exec\w*)|environ|getenv|putenv|urllib\.request)\b")
+COMMANDS = re.compile(rf"\./run\b|\btools[/.]|client\.py|\bdoctor\b|qwen-fast ({'|'.join(cli.COMMANDS)})\b")
 HEAVY = ("torch", "numpy", "PIL", "psutil", "comfy")
+
+needs_git = pytest.mark.skipif(not (ROOT / ".git").exists() or not shutil.which("git"), reason="needs a git checkout")
 
 
 def run(*command, **options):
@@ -59,18 +66,62 @@ def comfyui(tmp_path):
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
+    """Built from what the container's build is given."""
     pytest.importorskip("setuptools", minversion="77")
     folder = tmp_path_factory.mktemp("wheel")
     source = folder / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "output", "shared", "*.egg-info"))
+    patterns = [*(ROOT / "container/Dockerfile.dockerignore").read_text("utf-8").split(), "shared"]
+    at_root = shutil.ignore_patterns(*patterns)
+    shutil.copytree(ROOT, source, ignore=lambda folder, names: at_root(folder, names) if folder == str(ROOT) else ())
     run(sys.executable, "-I", "-c", "from setuptools import build_meta; build_meta.build_wheel('..')", cwd=source)
     shutil.rmtree(source)
     return next(folder.glob("*.whl"))
 
 
+@pytest.fixture(scope="module")
+def registry_package(tmp_path_factory):
+    """As `comfy node pack` chooses its files: those that git tracks, less those that .comfyignore matches."""
+    tracked, ignored = (
+        set(run("git", "ls-files", "-z", "--cached", *options, cwd=ROOT).split("\0")) - {""}
+        for options in ([], ["--ignored", "--exclude-from=.comfyignore"])
+    )
+    pack = tmp_path_factory.mktemp("registry") / "qwen-fast"
+    for name in tracked - ignored:
+        (pack / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(ROOT / name, pack / name)
+    return pack
+
+
+def lines_with(pattern, pack, files):
+    assert files
+    lines = ((file, line) for file in files for line in file.read_text("utf-8").splitlines())
+    return [f"{file.relative_to(pack)}: {line.strip()}" for file, line in lines if pattern.search(line)]
+
+
+@needs_git
+def test_the_registry_s_package_works_without_the_tools(registry_package, model_file):
+    assert {file.name for file in registry_package.iterdir()} == {
+        *("__init__.py", "kernels", "model_patch", "nodes", "web", "locales", "example_workflows", "api_workflows"),
+        *("pyproject.toml", "README.md", "CHANGELOG.md", "docs"),
+    }
+    check_installed(registry_package, model_file)
+
+
+@needs_git
+def test_the_registry_s_package_starts_no_program_and_reads_no_environment(registry_package):
+    code = [file for file in registry_package.rglob("*") if file.suffix in (".py", ".js")]
+    assert lines_with(SCANNED_FOR, registry_package, code) == []
+
+
+@needs_git
+def test_no_message_or_help_page_names_a_command_that_the_registry_s_package_lacks(registry_package):
+    """The README and docs/ also describe the clone and the wheel."""
+    texts = [file for file in registry_package.rglob("*") if file.suffix in (".py", ".js", ".json")]
+    assert lines_with(COMMANDS, registry_package, [*texts, *registry_package.glob("web/**/*.md")]) == []
+
+
+@needs_git
 def test_a_git_clone_works_under_any_name(tmp_path, model_file):
-    if not (ROOT / ".git").exists() or not shutil.which("git"):
-        pytest.skip("needs a git checkout")
     run("git", "clone", "--quiet", ROOT, tmp_path / "千问 pack-v1.2")
     check_installed(tmp_path / "千问 pack-v1.2", model_file)
 
@@ -85,6 +136,8 @@ def test_the_wheel_installs_itself_into_comfyui(wheel, comfyui, model_file):
     site = comfyui / "site"
     run(sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--target", site, wheel)
     environment = os.environ | {"PYTHONPATH": str(site)}
+    (installed,) = importlib.metadata.distributions(path=[str(site)])
+    assert any(re.fullmatch(r'ray\[serve\].*; extra == "serve"', wanted) for wanted in installed.requires)
     run(sys.executable, site / "bin" / "qwen-fast", "install", "--comfyui", comfyui, cwd=comfyui, env=environment)
     shutil.rmtree(site)
     check_installed(comfyui / "custom_nodes" / install.FOLDER, model_file)

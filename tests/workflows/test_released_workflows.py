@@ -1,4 +1,7 @@
-"""Released workflows in API format still run. The browser tests hold their twins for the editor against them."""
+"""Released workflows in API format still run, and their reports keep the keys that clients read.
+
+The browser tests hold their twins for the editor against them. Release 0.1.0 is commit 09b56df, and 0.2.0 is 5904efd.
+"""
 
 import pytest
 from released_workflows import RELEASED, released
@@ -46,7 +49,10 @@ def test_a_released_workflow_runs_on_our_block_and_saves_its_image(client, name)
     for node in workflow.values():
         if node["class_type"].startswith("Qwen"):  # ComfyUI drops an input that it does not know, without a word
             known = client.get(f"/object_info/{node['class_type']}")[node["class_type"]]["input"]
-            assert node["inputs"].keys() <= {*known["required"], *known.get("optional", ())}
+            known = known["required"] | known.get("optional", {})
+            assert node["inputs"].keys() <= known.keys()
+            if node["class_type"] == "QwenFastTextEncoder":  # the stand-ins leave it unused, and so not validated
+                assert node["inputs"]["precision"] in known["precision"][1]["options"]
     result = client.run(workflow)
     assert result.outputs[examples.node_id(workflow, "SaveImage")]["images"]
     if name.endswith(examples.COMPARISON):
@@ -56,3 +62,31 @@ def test_a_released_workflow_runs_on_our_block_and_saves_its_image(client, name)
         status = result.status(examples.node_id(workflow, "QwenKernelStatus"))
         assert (status["mode"], status["blocks"]["stock"]) == ("fast", 0)
         assert status["blocks"]["pack"] > 0
+
+
+def differences(old, new, optional, path=""):
+    """The keys of `old` that `new` lacks, or gives another type. A value may be null on one machine and not another."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old.keys() & new.keys():
+            yield from differences(old[key], new[key], optional, f"{path}/{key}")
+        yield from (f"{path}/{key}" for key in old.keys() - new.keys() - optional)
+    elif isinstance(old, list) and isinstance(new, list):
+        for index, pair in enumerate(zip(old, new, strict=False)):
+            yield from differences(*pair, optional, f"{path}/{index}")
+    elif None not in (old, new) and type(old) is not type(new):
+        yield path
+
+
+@pytest.mark.usefixtures("example_files")
+def test_the_reports_of_schema_1_keep_their_keys_and_types(client, on_gpu):
+    """The files are what 0.1.0 gave on a CPU. A card has fewer fallbacks, and its class decides some features."""
+    run, comparison = (shrunk(released(f"0.1.0/{name}")) for name in (examples.LIGHTNING, examples.COMPARISON))
+    compared = client.run(comparison).outputs[examples.node_id(comparison, "QwenSpeedCompare")]
+    reports = {
+        "run": client.run(run).status(examples.node_id(run, "QwenKernelStatus")),
+        "comparison": compared["qwen_fast_compare"][0],
+        "server": client.get("/qwen_fast/status"),
+    }
+    optional = {"reason", "fused_gelu", "attention"} if on_gpu else {"reason"}
+    assert {report["schema"] for report in reports.values()} == {1}
+    assert list(differences({name: released(f"0.1.0/{name}", "reports") for name in reports}, reports, optional)) == []

@@ -2,33 +2,28 @@
 
 import importlib.util
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ...api_workflows.client import Client, ServerError
+from ...api_workflows.client import Client
 from ..checkout import ROOT
 from ..host import LAUNCH_ENVIRONMENT, comfyui_path, device_flags, gguf_loader_path
-from ..ports import LOOPBACK, free_port, is_listening
+from ..worker.process import THREAD_DIED, Process
 
-START_TIMEOUT = 300
 KERNEL_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 # A second custom node whose modules are those of tools/, so that the pack itself never imports the helpers.
 HELPER_PACKAGE = f"__path__ = [{str(ROOT)!r}]\nfrom .tools.server.helper_nodes import comfy_entrypoint\n"
 GGUF_PACKAGE = f"__path__ = [{str(ROOT)!r}]\nfrom .tools.seeded.gguf_loader import NODE_CLASS_MAPPINGS\n"
 
 
-class Server:
+class Server(Process):
     """A context manager. Entering returns at once, so files can be written meanwhile; `client` waits for the server.
 
     `pack` is linked into `custom_nodes` as `pack_name`. `log` keeps the server's output beyond its life.
     A `cold` server has kernel caches of its own, which start empty.
     """
 
-    url: str
     _client: Client | None
 
     def __init__(
@@ -41,9 +36,9 @@ class Server:
         pack_name: str = "ComfyUI-Qwen-Fast",
         cold: bool = False,
     ) -> None:
-        self._host = comfyui_path()
+        self._comfyui = comfyui_path()
         self._flags = [*device_flags(), *flags]
-        self._environment = {**LAUNCH_ENVIRONMENT, "PYTHONUNBUFFERED": "1", **(environment or {})}
+        self._environment = {**LAUNCH_ENVIRONMENT, **(environment or {})}
         self.base = Path(tempfile.mkdtemp(prefix="qwen-fast-server-"))
         if cold:
             self._environment |= {name: str(self.base / name.lower()) for name in KERNEL_CACHES}
@@ -62,7 +57,7 @@ class Server:
     @property
     def client(self) -> Client:
         if self._client is None:
-            self._wait_until_listening()
+            self.wait_until_listening()
             self._client = Client(self.url, self.check)
         return self._client
 
@@ -74,11 +69,6 @@ class Server:
         link.symlink_to(file.absolute())
         return name or file.name
 
-    def stop(self) -> None:
-        """The server holds nothing worth an orderly shutdown."""
-        self.process.kill()
-        self.process.wait()
-
     def restart(self) -> None:
         self.stop()
         self._launch()
@@ -87,16 +77,8 @@ class Server:
         """What the running server has printed."""
         return self.log.read_bytes()[self._log_start :].decode(errors="replace")
 
-    def check(self) -> None:
-        """Raise if the server can no longer run prompts."""
-        if (code := self.process.poll()) is not None:
-            raise self._failure(f"ComfyUI ended with status {code}")
-        if "(prompt_worker):" in self.log_text():
-            raise self._failure("ComfyUI's worker thread died")
-
-    def _failure(self, what: str) -> ServerError:
-        tail = "\n".join(self.log_text().splitlines()[-30:])
-        return ServerError(f"{what}. The end of its log:\n{tail}")
+    def _worker_thread_died(self) -> bool:
+        return THREAD_DIED in self.log_text()
 
     def _lay_out(self, pack: Path, pack_name: str) -> None:
         helpers = self.base / "custom_nodes" / "qwen_fast_helpers"
@@ -113,28 +95,9 @@ class Server:
 
     def _launch(self) -> None:
         self._client = None
-        self.port = free_port()
-        self.url = f"http://{LOOPBACK}:{self.port}"
-        command = [sys.executable, str(self._host / "main.py"), "--listen", LOOPBACK, "--port", str(self.port)]
-        command += ["--disable-api-nodes", "--base-directory", str(self.base), "--database-url", "sqlite:///:memory:"]
+        flags = ["--base-directory", str(self.base)]
         if importlib.util.find_spec("comfyui_frontend_package") is None:
-            command += ["--front-end-root", str(self.base / "no_frontend")]
+            flags += ["--front-end-root", str(self.base / "no_frontend")]
         with self.log.open("ab") as log:
             self._log_start = log.tell()
-            self.process = subprocess.Popen(
-                command + self._flags,
-                cwd=self._host,
-                env=self._environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-            )
-
-    def _wait_until_listening(self) -> None:
-        deadline = time.monotonic() + START_TIMEOUT
-        while time.monotonic() < deadline:
-            self.check()
-            if is_listening(self.port):
-                return
-            time.sleep(0.05)
-        raise self._failure(f"ComfyUI did not start in {START_TIMEOUT} s")
+            self._start(self._comfyui, flags + self._flags, self._environment, self.base, log)

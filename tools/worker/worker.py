@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from ...api_workflows.client import Client, Json, PromptError, ServerError
 from ..host import LAUNCH_ENVIRONMENT, ToolError
 from .job import Job
-from .process import Process
 from .setup import Setup
+from .worker_process import WorkerProcess
 
 
 class Worker:
     """Making one waits for ComfyUI to start. One thread at a time may `run`."""
 
     def __init__(self, setup: Setup, environment: Mapping[str, str] = LAUNCH_ENVIRONMENT, echo: bool = False) -> None:
-        self.process = Process(setup, environment, echo)
+        self.process = WorkerProcess(setup, environment, echo)
         self._abandoned = threading.Event()
         try:
             self._connect(setup)
