@@ -23,7 +23,7 @@ from qwen_fast.tools.server.workflow import Workflow
 
 # The Registry's scanner matches text, in comments too, and holds back a release that has any.
 SCANNED_FOR = re.compile(r"\b(subprocess|os\.(system|popen|spawn\w*|exec\w*)|environ|getenv|putenv|urllib\.request)\b")
-COMMANDS = re.compile(rf"\./run\b|\btools[/.]|client\.py|\bdoctor\b|qwen-fast ({'|'.join(cli.COMMANDS)})\b")
+COMMANDS = re.compile(rf"\./run\b|\btools/|\btools\.cli|client\.py|\bdoctor\b|qwen-fast ({'|'.join(cli.COMMANDS)})\b")
 HEAVY = ("torch", "numpy", "PIL", "psutil", "comfy")
 
 needs_git = pytest.mark.skipif(not (ROOT / ".git").exists() or not shutil.which("git"), reason="needs a git checkout")

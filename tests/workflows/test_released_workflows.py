@@ -17,7 +17,7 @@ def shrunk(workflow):
     The 20B model stands in for 2.1, which this ComfyUI may lack, so 2.1's cache node is bypassed.
     """
     files = examples.load(examples.LIGHTNING)
-    small = {"width": 32, "height": 32, "steps": 1}
+    small = {"width": 32, "height": 32, "steps": 1, "runs": 1}
     small |= examples.inputs_of(files, "VAELoader")
     small["unet_name"] = examples.inputs_of(files, "QwenFastLoader")["unet_name"]
     picture = {"class_type": "EmptyImage", "inputs": {"width": 32, "height": 32, "batch_size": 1, "color": 0}}
@@ -42,28 +42,6 @@ def shrunk(workflow):
     }
 
 
-@pytest.mark.usefixtures("example_files")
-@pytest.mark.parametrize("name", RELEASED)
-def test_a_released_workflow_runs_on_our_block_and_saves_its_image(client, name):
-    workflow = shrunk(released(name))
-    for node in workflow.values():
-        if node["class_type"].startswith("Qwen"):  # ComfyUI drops an input that it does not know, without a word
-            known = client.get(f"/object_info/{node['class_type']}")[node["class_type"]]["input"]
-            known = known["required"] | known.get("optional", {})
-            assert node["inputs"].keys() <= known.keys()
-            if node["class_type"] == "QwenFastTextEncoder":  # the stand-ins leave it unused, and so not validated
-                assert node["inputs"]["precision"] in known["precision"][1]["options"]
-    result = client.run(workflow)
-    assert result.outputs[examples.node_id(workflow, "SaveImage")]["images"]
-    if name.endswith(examples.COMPARISON):
-        rows = result.outputs[examples.node_id(workflow, "QwenSpeedCompare")]["qwen_fast_compare"][0]["rows"]
-        assert [row["mode"] for row in rows if "error" not in row] == ["stock", "exact", "fast", "8bit"]
-    else:
-        status = result.status(examples.node_id(workflow, "QwenKernelStatus"))
-        assert (status["mode"], status["blocks"]["stock"]) == ("fast", 0)
-        assert status["blocks"]["pack"] > 0
-
-
 def differences(old, new, optional, path=""):
     """The keys of `old` that `new` lacks, or gives another type. A value may be null on one machine and not another."""
     if isinstance(old, dict) and isinstance(new, dict):
@@ -77,16 +55,41 @@ def differences(old, new, optional, path=""):
         yield path
 
 
-@pytest.mark.usefixtures("example_files")
-def test_the_reports_of_schema_1_keep_their_keys_and_types(client, on_gpu):
-    """The files are what 0.1.0 gave on a CPU. A card has fewer fallbacks, and its class decides some features."""
-    run, comparison = (shrunk(released(f"0.1.0/{name}")) for name in (examples.LIGHTNING, examples.COMPARISON))
-    compared = client.run(comparison).outputs[examples.node_id(comparison, "QwenSpeedCompare")]
-    reports = {
-        "run": client.run(run).status(examples.node_id(run, "QwenKernelStatus")),
-        "comparison": compared["qwen_fast_compare"][0],
-        "server": client.get("/qwen_fast/status"),
-    }
+@pytest.fixture
+def check_schema(on_gpu):
+    """Against what 0.1.0 reported on a CPU. A card has fewer fallbacks, and its class decides some features."""
     optional = {"reason", "fused_gelu", "attention"} if on_gpu else {"reason"}
-    assert {report["schema"] for report in reports.values()} == {1}
-    assert list(differences({name: released(f"0.1.0/{name}", "reports") for name in reports}, reports, optional)) == []
+
+    def check(name, report):
+        assert report["schema"] == 1
+        assert list(differences(released(f"0.1.0/{name}", "reports"), report, optional)) == []
+
+    return check
+
+
+def test_the_server_s_status_keeps_schema_1(client, check_schema):
+    check_schema("server", client.get("/qwen_fast/status"))
+
+
+@pytest.mark.usefixtures("example_files")
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_workflow_runs_on_our_block_and_saves_its_image(client, name, check_schema):
+    workflow = shrunk(released(name))
+    for node in workflow.values():
+        if node["class_type"].startswith("Qwen"):  # ComfyUI drops an input that it does not know, without a word
+            known = client.get(f"/object_info/{node['class_type']}")[node["class_type"]]["input"]
+            known = known["required"] | known.get("optional", {})
+            assert node["inputs"].keys() <= known.keys()
+            if node["class_type"] == "QwenFastTextEncoder":  # the stand-ins leave it unused, and so not validated
+                assert node["inputs"]["precision"] in known["precision"][1]["options"]
+    result = client.run(workflow)
+    assert result.outputs[examples.node_id(workflow, "SaveImage")]["images"]
+    if name.endswith(examples.COMPARISON):
+        report = result.outputs[examples.node_id(workflow, "QwenSpeedCompare")]["qwen_fast_compare"][0]
+        assert [row["mode"] for row in report["rows"] if "error" not in row] == ["stock", "exact", "fast", "8bit"]
+        check_schema("comparison", report)
+    else:
+        status = result.status(examples.node_id(workflow, "QwenKernelStatus"))
+        assert (status["mode"], status["blocks"]["stock"]) == ("fast", 0)
+        assert status["blocks"]["pack"] > 0
+        check_schema("run", status)
