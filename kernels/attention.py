@@ -29,14 +29,14 @@ def refusal(q: Tensor, k: Tensor, v: Tensor, heads: int, out: Tensor) -> Refusal
 
 
 @jit()
-def _absorb(state: tl.tuple, scores: tl.tensor, values: tl.tensor, scale: tl.tensor) -> tl.tuple:
+def _softmax_step(state: tl.tuple, scores: tl.tensor, values: tl.tensor, scale: tl.tensor) -> tl.tuple:
     """One step of the online softmax, in base 2."""
-    total, mass, peak = state
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    mass = mass * decay + tl.sum(weights, 1)
-    return tl.dot(weights.to(values.dtype), values, total * decay[:, None]), mass, new_peak
+    total, row_sum, row_max = state
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_max[:, None])
+    decay = tl.exp2(row_max - new_max)
+    row_sum = row_sum * decay + tl.sum(weights, 1)
+    return tl.dot(weights.to(values.dtype), values, total * decay[:, None]), row_sum, new_max
 
 
 @jit("keys")
@@ -53,11 +53,11 @@ def _attention(
     last = (keys - 1) // TILE * TILE
     for start in range(0, last, TILE):
         scores = tl.dot(queries, k.load([batch, start, left]).reshape(TILE, 128).T)
-        state = _absorb(state, scores, v.load([batch, start, left]).reshape(TILE, 128), scale)
+        state = _softmax_step(state, scores, v.load([batch, start, left]).reshape(TILE, 128), scale)
     scores = tl.dot(queries, k.load([batch, last, left]).reshape(TILE, 128).T)
     scores = tl.where(last + tl.arange(0, TILE)[None, :] < keys, scores, float("-inf"))
-    total, mass, _ = _absorb(state, scores, v.load([batch, last, left]).reshape(TILE, 128), scale)
-    out.store([batch, top, left], (total / mass[:, None]).to(out.dtype).reshape(1, TILE, 128))
+    total, row_sum, _ = _softmax_step(state, scores, v.load([batch, last, left]).reshape(TILE, 128), scale)
+    out.store([batch, top, left], (total / row_sum[:, None]).to(out.dtype).reshape(1, TILE, 128))
 
 
 def native(q: Tensor, k: Tensor, v: Tensor, heads: int, out: Tensor) -> None:

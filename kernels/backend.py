@@ -117,7 +117,7 @@ def descriptor(tensor: torch.Tensor, *tile: int) -> Any:
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Starts a kernel. During graph capture every tensor must be older than the capture, or Triton rejects it."""
-    if compiling.takes(kernel, grid, args, options):
+    if compiling.queue_if_compile_only(kernel, grid, args, options):
         return
     try:
         kernel[grid](*args, **options)

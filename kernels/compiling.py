@@ -14,31 +14,31 @@ import torch
 
 LOG = logging.getLogger(__name__)
 Build = Callable[[], object]
-_wanted: ContextVar[dict[object, list[Build]] | None] = ContextVar("builds by variant", default=None)
+_queued: ContextVar[dict[object, list[Build]] | None] = ContextVar("builds by variant", default=None)
 
 
 @contextmanager
-def in_place_of_launches(device: torch.device) -> Iterator[None]:
+def compile_only(device: torch.device) -> Iterator[None]:
     """Inside, no kernel starts, so what the code computes is rubbish. Afterwards its kernels are ready to launch."""
-    wanted: dict[object, list[Build]] = {}
-    token = _wanted.set(wanted)
+    queued: dict[object, list[Build]] = {}
+    token = _queued.set(queued)
     try:
         yield
     finally:
-        _wanted.reset(token)
-    if device.type == "cuda" and wanted:
+        _queued.reset(token)
+    if device.type == "cuda" and queued:
         _build(device, _driver)  # or each thread would build one
         with ThreadPoolExecutor() as pool:
-            for builds in wanted.values():  # most launches of one variant need the same binary
+            for builds in queued.values():  # most launches of one variant need the same binary
                 pool.submit(_build, device, *builds)
 
 
-def takes(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+def queue_if_compile_only(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, Any]) -> bool:
     """Whether this launch is only to be compiled."""
-    wanted = _wanted.get()
-    if wanted is not None:
-        wanted.setdefault(_variant(kernel, args, options), []).append(partial(_launcher, kernel, grid, args, options))
-    return wanted is not None
+    queued = _queued.get()
+    if queued is not None:
+        queued.setdefault(_variant(kernel, args, options), []).append(partial(_launcher, kernel, grid, args, options))
+    return queued is not None
 
 
 def _variant(kernel: Any, args: tuple[Any, ...], options: dict[str, Any]) -> object:

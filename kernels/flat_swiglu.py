@@ -24,8 +24,8 @@ def refusal(gate: Tensor, up: Tensor, out: Tensor) -> Refusal | None:
 @jit()
 def _flat_swiglu(gate: tl.tensor, up: tl.tensor, out: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr) -> None:
     place = tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
-    opening = tl.load(gate + place, place < count, 0.0).to(tl.float32)
-    product = opening * tl.sigmoid(opening) * tl.load(up + place, place < count, 0.0).to(tl.float32)
+    gates = tl.load(gate + place, place < count, 0.0).to(tl.float32)
+    product = gates * tl.sigmoid(gates) * tl.load(up + place, place < count, 0.0).to(tl.float32)
     tl.store(out + place, product.to(out.dtype.element_ty), place < count)
 
 

@@ -57,10 +57,10 @@ def quarters(x: tl.tensor) -> tl.tuple:
 
 @jit()
 def _merge(
-    mean_a: tl.tensor, spread_a: tl.tensor, count: tl.tensor, mean_b: tl.tensor, spread_b: tl.tensor, _: tl.tensor
+    mean_a: tl.tensor, m2_a: tl.tensor, count: tl.tensor, mean_b: tl.tensor, m2_b: tl.tensor, _: tl.tensor
 ) -> tl.tuple:
     delta = mean_a - mean_b
-    return 0.5 * mean_a + 0.5 * mean_b, (spread_a + spread_b) + delta * delta * count * 0.5, count + count
+    return 0.5 * mean_a + 0.5 * mean_b, (m2_a + m2_b) + delta * delta * count * 0.5, count + count
 
 
 @jit()
@@ -72,23 +72,23 @@ def _moments(chunks: tl.tuple, CHUNK: tl.constexpr) -> tl.tuple:
     """
     THREADS: tl.constexpr = CHUNK // 4
     mean = tl.zeros((THREADS,), tl.float32)
-    spread = tl.zeros((THREADS,), tl.float32)
+    m2 = tl.zeros((THREADS,), tl.float32)
     for index in tl.static_range(len(chunks)):
         values = quarters(tl.reshape(chunks[index].to(tl.float32), (THREADS, 2, 2)))
         for step in tl.static_range(4):
             delta = values[step] - mean
             mean = tl.fma(delta, tl.full((THREADS,), 1.0 / (4 * index + step + 1), tl.float32), mean)
-            spread = tl.fma(delta, values[step] - mean, spread)
+            m2 = tl.fma(delta, values[step] - mean, m2)
     count = tl.full((THREADS,), 4 * len(chunks), tl.float32)
     for level in tl.static_range(5):
         mean = tl.reshape(mean, (THREADS // 32, 2, 16 >> level))
-        spread, count = tl.reshape(spread, mean.shape), tl.reshape(count, mean.shape)
-        mean, spread, count = tl.reduce((mean, spread, count), 1, _merge)
+        m2, count = tl.reshape(m2, mean.shape), tl.reshape(count, mean.shape)
+        mean, m2, count = tl.reduce((mean, m2, count), 1, _merge)
     for level in tl.static_range(THREADS // 64):
         mean = tl.reshape(mean, (2, THREADS // 64 >> level))
-        spread, count = tl.reshape(spread, mean.shape), tl.reshape(count, mean.shape)
-        mean, spread, count = tl.reduce((mean, spread, count), 0, _merge)
-    return tl.sum(mean), tl.sum(spread)
+        m2, count = tl.reshape(m2, mean.shape), tl.reshape(count, mean.shape)
+        mean, m2, count = tl.reduce((mean, m2, count), 0, _merge)
+    return tl.sum(mean), tl.sum(m2)
 
 
 @jit()
@@ -129,10 +129,10 @@ def _norm_modulate(
             value = add_gated(value, branch, tl.load(gate + batch * gate_batch + column), round_product)
         inputs += (value,)  # type: ignore[assignment]
     if shift is None:  # Qwen-Image 2.1, whose stock kernel has an order of its own
-        mean, spread = _plain_moments(inputs, CHUNK)
+        mean, m2 = _plain_moments(inputs, CHUNK)
     else:
-        mean, spread = _moments(inputs, CHUNK)
-    inverse_deviation = tl.rsqrt(tl.div_rn(spread, WIDTH * 1.0) + eps)
+        mean, m2 = _moments(inputs, CHUNK)
+    inverse_deviation = tl.rsqrt(tl.div_rn(m2, WIDTH * 1.0) + eps)
 
     outputs = ()
     for index in tl.static_range(WIDTH // CHUNK):

@@ -39,8 +39,8 @@ def _swiglu(
     out += batch * out_batch + row * out_row
     chunks = ()
     for index in tl.static_range(WIDTH // CHUNK):
-        opening = tl.load(gate + index * CHUNK).to(tl.float32)
-        silu = (opening * tl.sigmoid(opening)).to(gate.dtype.element_ty).to(tl.float32)
+        gates = tl.load(gate + index * CHUNK).to(tl.float32)
+        silu = (gates * tl.sigmoid(gates)).to(gate.dtype.element_ty).to(tl.float32)
         chunks += (silu * tl.load(up + index * CHUNK).to(tl.float32),)  # type: ignore[assignment]
     if out_scale is None:
         for index in tl.static_range(WIDTH // CHUNK):

@@ -56,7 +56,7 @@ class BlockMatmuls:
 def tune(device: torch.device, dtype: torch.dtype, lora: bool, progress: Progress = iter) -> Tile:
     """The first tile wins unless another gives its bytes on this card, and is clearly faster."""
     matmuls, (first, *others) = BlockMatmuls(device, dtype, lora), card(device).kind.tiles
-    with compiling.in_place_of_launches(device):  # compiling takes nearly all of the time
+    with compiling.compile_only(device):  # compiling takes nearly all of the time
         for tile in (first, *others):
             matmuls.sample(tile)
     expected = matmuls.sample(first)

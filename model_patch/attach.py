@@ -27,7 +27,7 @@ def with_settings(model: Patcher, settings: Settings) -> Patcher:
     if settings.mode != "off" and not samples_as_qwen_image(model) and family_of(network(model)) is None:
         raise ValueError(f"Qwen Speed Mode needs a Qwen-Image model, and this one is {type(model.model).__name__}.")
     clone = _clone(model, settings)
-    records.sign(clone, settings.mode)
+    records.record_origin(clone, settings.mode)
     return clone
 
 

@@ -28,12 +28,12 @@ def diagnose(probe: bool) -> Diagnosis:
     Without it only properties that PyTorch has already read are used, which is safe beside a run or a graph capture.
     """
     device = main_device()
-    misfit = _comfy_refusal()
-    kernels = misfit or backend.device_refusal(device)
+    comfy_refusal = _comfy_refusal()
+    kernels = comfy_refusal or backend.device_refusal(device)
     probed = probe and kernels is None
     if probed:
         kernels = probes.native_refusal(device, torch.bfloat16)
-    refusals = dict.fromkeys(features.TRITON, kernels) | {"cuda_graph": misfit or backend.vendor_refusal(device)}
+    refusals = dict.fromkeys(features.TRITON, kernels) | {"cuda_graph": comfy_refusal or backend.vendor_refusal(device)}
     return {
         "schema": SCHEMA,
         "device": _device(device),
@@ -41,7 +41,7 @@ def diagnose(probe: bool) -> Diagnosis:
         "dynamic_vram": bool(getattr(sys.modules.get("comfy.memory_management"), "aimdo_enabled", False)),
         "probed": probed,
         "features": {name: _verdict(refusal) for name, refusal in refusals.items()},
-        "notes": _notes(device, kernels is None, probed, misfit),
+        "notes": _notes(device, kernels is None, probed, comfy_refusal),
     }
 
 
@@ -101,7 +101,7 @@ def _versions() -> dict[str, str | None]:
     return versions
 
 
-def _notes(device: torch.device, native: bool, probed: bool, misfit: Refusal | None) -> list[str]:
+def _notes(device: torch.device, native: bool, probed: bool, comfy_refusal: Refusal | None) -> list[str]:
     notes = []
     if native:
         notes.append(
@@ -113,6 +113,6 @@ def _notes(device: torch.device, native: bool, probed: bool, misfit: Refusal | N
         notes.append(f"The card's class is {card.kind.name}, so mode 8bit computes in {card.kind.product}.")
         if backend.simulated_capability():
             notes.append(f"TRITON_OVERRIDE_ARCH is set, so the kernels are those of sm_{card.architecture}.")
-    if misfit is None and (reason := support.loader_failure()):
+    if comfy_refusal is None and (reason := support.loader_failure()):
         notes.append(f"Files are read by Load Diffusion Model: {reason}. {support.FIX}")
     return notes

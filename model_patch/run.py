@@ -24,7 +24,7 @@ from .report.counters import BLOCK, Report
 from .runtime import finite
 from .runtime.context import RunContext
 from .runtime.family import Runner
-from .runtime.guard import must_pass
+from .runtime.guard import must_propagate
 from .settings import Settings
 from .text_encoder.report import status_row
 
@@ -88,8 +88,8 @@ class Run:
         self._clock.start()
         network = executor.class_obj
         prepared = self._prepared.get(network)
-        if prepared and prepared.put_back_loras:
-            prepared.put_back_loras()
+        if prepared and prepared.reinstall_loras:
+            prepared.reinstall_loras()
         if prepared and network not in self._runners:
             try:
                 self._runners[network] = self._runner(network, x.dtype)
@@ -100,7 +100,7 @@ class Run:
             self._report.count(BLOCK, runner, _block_count(network))
             self._on_fallback(BLOCK, runner)
             return executor(x, *args, **kwargs)
-        self._prepared[network].state.graphs.verify()
+        self._prepared[network].state.graphs.drop_if_stale()
         return runner.forward(executor, x, *args, **kwargs)
 
     def _runner(self, network: Transformer, dtype: torch.dtype) -> Runner:
@@ -133,7 +133,7 @@ class Run:
         if self._settings.strict:
             raise StrictError(_strict_message(feature, refusal))
         for prepared in self._prepared.values() if feature == BLOCK else ():
-            prepared.loader.bring_all_back()  # stock's block reads those weights at every step
+            prepared.loader.allow_all_on_card()  # stock's block reads those weights at every step
         if refusal not in _logged:
             _logged.add(refusal)
             LOG.warning("Qwen Fast: %s", _describe(feature, refusal))
@@ -174,7 +174,7 @@ class Run:
 
 def _set_up_failure(error: Exception) -> Refusal:
     """Our set-up reads much of ComfyUI's insides, and any of that may change. Stock can still run."""
-    if must_pass(error) or isinstance(error, StrictError):
+    if must_propagate(error) or isinstance(error, StrictError):
         raise error
     LOG.debug("Qwen Fast: the set-up failed.", exc_info=error)
     return Refusal(f"the fast path could not be set up ({error!r})", UPDATE)

@@ -10,7 +10,7 @@ from ..kernels import probes
 from ..kernels.backend import Refusal, vendor_refusal
 from .families import family_of
 from .host.patchers import compute_dtype, lineage, network
-from .host.prompt import Caller
+from .host.prompt import RunningNode
 from .host.sampling import is_compiled
 from .host.types import BaseModel, Guider, Patcher
 from .host.version import version_refusal
@@ -90,7 +90,7 @@ def of_latent(model: Patcher | None, latent_input: str) -> Status:
     """The run that made the latent at this input of the running node, or else the model's last."""
     try:
         found = records.run_behind(latent_input)
-    except records.UntoldError as why:
+    except records.UnknownSamplerError as why:
         unknown = _blank(None, "unknown", {}) | verdict.UNKNOWN.as_status()
         status: Status = unknown | {"source": "unknown"} if model is None else of_model(model)
         status["notes"].insert(0, f"It cannot be told which run made this latent: {why}.")
@@ -113,7 +113,7 @@ def of_sampler(model: Patcher, sampled: bool) -> Status:
     return _with_vae(status | {"source": "this run"})
 
 
-def of_switch(here: Caller) -> list[Status]:
+def of_switch(here: RunningNode) -> list[Status]:
     """Each run on the way to that node that the switch gave its mode, with the id of its sampler."""
     prompt, statuses = here.prompt, []
     ran = prompt.used_by([here.node]) & records.runs_in(prompt.id).keys()
@@ -139,7 +139,7 @@ def model_refusal(patcher: Patcher) -> Refusal | None:
     return version_refusal()
 
 
-def _with_vae(status: Status, here: Caller | None = None) -> Status:
+def _with_vae(status: Status, here: RunningNode | None = None) -> Status:
     """The VAE's calls are no part of a run, so their row is added as a node reports."""
     if (row := vae.upstream_row(here)) is None:
         return status

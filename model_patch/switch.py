@@ -8,7 +8,7 @@ from . import attach, status
 from .families import family_of
 from .host import encoders
 from .host.patchers import is_patcher, network
-from .host.prompt import Caller
+from .host.prompt import RunningNode
 from .report import records
 from .settings import KEY, Settings
 from .text_encoder import attach as text_encoder
@@ -43,7 +43,7 @@ def switched_vae(vae: Any, mode: str, used_with: list[Any]) -> Any:
     return fast_vae.with_precision(vae, _precision(mode))
 
 
-def report(output: Caller) -> None:
+def report(output: RunningNode) -> None:
     """Files the statuses of the switch's runs that led to an output node. A prompt logs each verdict once."""
     if not (statuses := status.of_switch(output)):
         return

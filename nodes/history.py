@@ -71,7 +71,7 @@ def _by_node(entry: Entry) -> Iterator[tuple[str, dict[str, Any]]]:
     if kept := _prompts.get(prompt_id):
         cached = dict(entry["status"]["messages"]).get("execution_cached", {}).get("nodes", ())
         reached = entry["prompt"][4] if entry["status"]["completed"] else cached
-        yield from speed_mode.lines(Prompt.of(kept, prompt_id), reached, entry["status"]["completed"]).items()
+        yield from speed_mode.statuses(Prompt.of(kept, prompt_id), reached, entry["status"]["completed"]).items()
 
 
 def _of_switch(entry: Entry) -> list[dict[str, Any]]:

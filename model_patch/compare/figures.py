@@ -15,7 +15,7 @@ from .trials import STOCK, Trial
 Row = dict[str, Any]
 Report = dict[str, Any]
 SCHEMA = 1
-LEAST_NOISE = 0.02  # of the time, since a few runs can agree by chance
+MIN_NOISE = 0.02  # of the time, since a few runs can agree by chance
 
 
 def build(
@@ -43,7 +43,7 @@ def is_tie(one: Sequence[float], other: Sequence[float]) -> bool:
     """Whether two modes' times differ by no more than each mode's own runs do."""
     first, second = statistics.median(one), statistics.median(other)
     noise = max(one) - min(one) + max(other) - min(other)
-    return abs(first - second) <= max(noise, LEAST_NOISE * max(first, second))
+    return abs(first - second) <= max(noise, MIN_NOISE * max(first, second))
 
 
 def pixel_error(pictures: Tensor, stock: Tensor) -> dict[str, float | None]:

@@ -17,7 +17,7 @@ class Arena:
         self._namespace, self._frozen = "", False
         self._buffers: dict[str, Buffer] = {}
         self._views: dict[tuple[str, tuple[int, ...], torch.dtype], Tensor] = {}
-        self._taken: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}
 
     @property
     def size(self) -> int:
@@ -35,13 +35,13 @@ class Arena:
         view = self._views.get(key)
         if view is None:
             size = math.prod(shape) * dtype.itemsize
-            if self._frozen and (name not in self._buffers or self._buffers[name].ready < size):
+            if self._frozen and (name not in self._buffers or self._buffers[name].usable_bytes < size):
                 raise RuntimeError(f"the buffer {name!r} was not ready before the capture")
             if name not in self._buffers:
                 self._buffers[name] = Buffer(self._device, self._announce_move)
             view = self._buffers[name].hold(size)[:size].view(dtype).view(key[1])
             self._views[key] = view
-        self._taken[name] = max(self._taken.get(name, 0), view.nbytes)
+        self._sizes[name] = max(self._sizes.get(name, 0), view.nbytes)
         return view
 
     def take_quantized(self, name: str, shape: Sequence[int], format: Format) -> Quantized:
@@ -58,13 +58,13 @@ class Arena:
             self._namespace = ""
 
     @contextmanager
-    def listing(self) -> Iterator[Mapping[str, int]]:
+    def tracking_sizes(self) -> Iterator[Mapping[str, int]]:
         """Gives the size of each buffer that is taken inside."""
-        self._taken = {}
+        self._sizes = {}
         try:
-            yield self._taken
+            yield self._sizes
         finally:
-            self._taken = {}
+            self._sizes = {}
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -78,18 +78,18 @@ class Arena:
     def hold(self, sizes: Mapping[str, int]) -> None:
         """A graph uses buffers without taking them, and since the last run they may have lost their memory."""
         for name, size in sizes.items():
-            if self._buffers[name].ready < size:
+            if self._buffers[name].usable_bytes < size:
                 self._buffers[name].hold(size)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         """Ends a run."""
         self._views.clear()
         for buffer in self._buffers.values():
-            buffer.let_go()
+            buffer.release()
 
     def clear(self) -> None:
         self._announce_move()
-        self.let_go()
+        self.release()
         self._buffers.clear()
 
     def _announce_move(self) -> None:

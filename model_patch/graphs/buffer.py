@@ -23,40 +23,44 @@ class Buffer:
         self._device, self._on_move = device, on_move
         self.pages: Pages | None = None
         self._bytes: Tensor | None = None
-        self.ready = 0  # bytes that may be touched now
-        self.intact = 0  # bytes that the last `hold` found as they were left
+        self.usable_bytes = 0  # bytes that may be touched now
+        self.intact_bytes = 0  # bytes that the last `hold` found as they were left
         totals.watch(self, device.type)
 
     @property
     def size(self) -> int:
         """What it takes of the card."""
-        return self.pages.resident if self.pages else self.ready
+        return self.pages.resident if self.pages else self.usable_bytes
 
     def hold(self, size: int) -> Tensor:
-        """At least `size` bytes, until `let_go`."""
-        if self._bytes is not None and size <= self.ready:
-            self.intact = self.ready
+        """At least `size` bytes, until `release`."""
+        if self._bytes is not None and size <= self.usable_bytes:
+            self.intact_bytes = self.usable_bytes
             return self._bytes
         held = self.pages.hold(size) if self.pages and size <= self.pages.capacity else None
         if held is None:
             held = self._move(size)
-        self._bytes, self.ready, self.intact = held, len(held), self.pages.intact if self.pages else 0
+        self._bytes, self.usable_bytes, self.intact_bytes = (
+            held,
+            len(held),
+            self.pages.intact_bytes if self.pages else 0,
+        )
         return held
 
-    def let_go(self, worth_keeping: bool = False) -> None:
+    def release(self, worth_keeping: bool = False) -> None:
         if self.pages:
-            self.pages.let_go(worth_keeping)
-            self._bytes, self.ready = None, 0
+            self.pages.release(worth_keeping)
+            self._bytes, self.usable_bytes = None, 0
 
     def clear(self) -> None:
-        self.let_go()
-        self.pages, self._bytes, self.ready, self.intact = None, None, 0, 0
+        self.release()
+        self.pages, self._bytes, self.usable_bytes, self.intact_bytes = None, None, 0, 0
 
     def _move(self, size: int) -> Tensor:
         """Views of the old pages may still be in use, so those stay held until the last view is gone."""
         if self.pages or self._bytes is not None:
             self._on_move()
-        self.pages, self._bytes, self.ready = None, None, 0
+        self.pages, self._bytes, self.usable_bytes = None, None, 0
         if size >= SMALLEST_PAGED and pages.available(self._device):
             paged = Pages(self._device, size)
             if (held := paged.hold(size)) is not None:

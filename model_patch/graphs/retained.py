@@ -20,7 +20,7 @@ def size_of(layout: Layout) -> int:
     return round_up(math.prod(layout[0]) * layout[1].itemsize, ALIGNMENT)
 
 
-class Retained:
+class RetainedTensors:
     """The tensors may be touched only from `allocate`, or a `resume` that succeeds, until `suspend`."""
 
     def __init__(self, device: torch.device) -> None:
@@ -50,20 +50,20 @@ class Retained:
         """Whether all of them still hold what they did."""
         if self.tensors and self._buffer.size >= self._size:
             self._buffer.hold(self._size)
-            if self._buffer.intact >= self._size:
+            if self._buffer.intact_bytes >= self._size:
                 return True
         self.discard()
         return False
 
     def suspend(self) -> None:
-        self._buffer.let_go(worth_keeping=bool(self.tensors))
+        self._buffer.release(worth_keeping=bool(self.tensors))
         if self._buffer.pages is None and free_memory(self._device) < SPARE * self._size:
             self.clear()
 
     def discard(self) -> None:
         """Evictable pages stay mapped, which spares the next `allocate` that work."""
         self._size, self.tensors = 0, []
-        self._buffer.let_go()
+        self._buffer.release()
         if self._buffer.pages is None:
             self._buffer.clear()
 

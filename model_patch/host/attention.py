@@ -29,7 +29,7 @@ def int8_attention(device: torch.device) -> Callable[[Tensor, Tensor, Tensor], T
         return TOO_OLD
 
 
-def is_known_to_keep_nothing(stock: Callable[..., Tensor], options: Options) -> bool:
+def keeps_no_inputs(stock: Callable[..., Tensor], options: Options) -> bool:
     """Whether the user's choice, by a flag or by ComfyUI's own node, is one of those bindings."""
     chosen = options.get(ATTENTION_OVERRIDE, stock)
     if inspect.isfunction(chosen) and chosen.__module__ == "comfy.model_patcher":  # that node's wrapper

@@ -13,9 +13,9 @@ def instance_overrides(patcher: Patcher) -> list[str]:
 
 def _is_override(patcher: Patcher, name: str, value: object) -> bool:
     method = getattr(type(patcher), name, None)
-    put_back = getattr(value, "__func__", None) is method and getattr(value, "__self__", None) is patcher
+    restored = getattr(value, "__func__", None) is method and getattr(value, "__self__", None) is patcher
     ours = str(getattr(value, "__module__", "")).startswith(f"{__package__}.")  # `overrides` sets some during a run
-    return callable(method) and not put_back and not ours
+    return callable(method) and not restored and not ours
 
 
 def memo(patcher: Patcher) -> dict[str, Any]:

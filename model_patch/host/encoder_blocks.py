@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...kernels.backend import Refusal
 from .layers import fetch, has_functions
-from .modules import child, is_plain, layer_at, replaced_in, source_of, structure_refusal
+from .modules import child, is_unmodified, layer_at, replaced_in, source_of, structure_refusal
 from .types import Layer
 from .version import UPDATE
 
@@ -17,7 +17,7 @@ SWIGLU = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
 LLAMA = "comfy.text_encoders.llama"
 
 
-class Design(NamedTuple):
+class TowerSpec(NamedTuple):
     """Where a tower keeps its parts."""
 
     blocks: str
@@ -38,12 +38,12 @@ class Design(NamedTuple):
 
 
 class Towers(NamedTuple):
-    decoder: Design
-    vision: Design
+    decoder: TowerSpec
+    vision: TowerSpec
     shares_prefix: bool  # whether prompts with the same pictures share the decoder's work up to the last of them
 
 
-_DECODER = Design(
+_DECODER = TowerSpec(
     blocks="model.layers",
     source=LLAMA,
     attention="self_attn",
@@ -54,7 +54,7 @@ _DECODER = Design(
     others=("mlp",),
     helpers=("apply_rope",),
 )
-_VISION = Design(
+_VISION = TowerSpec(
     blocks="visual.blocks",
     source="comfy.text_encoders.qwen35",
     attention="attn",
@@ -105,34 +105,34 @@ def towers_of(network: nn.Module) -> Towers | None:
     return QWEN3_VL if is_qwen3_vl else None
 
 
-def read_block(block: nn.Module, design: Design) -> Parts | Refusal:
+def read_block(block: nn.Module, spec: TowerSpec) -> Parts | Refusal:
     """Refuses a block that holds or runs anything but what the fast block computes."""
-    if refusal := structure_refusal(block, block.forward, (), design.source, ()):
+    if refusal := structure_refusal(block, block.forward, (), spec.source, ()):
         return refusal
     modules: dict[str, Any] = dict(block.named_modules())
-    if modules.keys() != {"", design.attention, *design.linears, *design.norms, *design.head_norms, *design.others}:
+    if modules.keys() != {"", spec.attention, *spec.linears, *spec.norms, *spec.head_norms, *spec.others}:
         return OTHER_PARTS
-    attention, mlp = modules[design.attention], modules["mlp"]
-    norms, head_norms = ([modules[name] for name in names] for names in (design.norms, design.head_norms))
+    attention, mlp = modules[spec.attention], modules["mlp"]
+    norms, head_norms = ([modules[name] for name in names] for names in (spec.norms, spec.head_norms))
     silu = type(child(mlp, "act_fn")) is nn.SiLU or getattr(mlp, "activation", None) is nn.functional.silu
-    if silu != (design.mlp == SWIGLU) or any(type(part).__module__ != design.source for part in (attention, mlp)):
+    if silu != (spec.mlp == SWIGLU) or any(type(part).__module__ != spec.source for part in (attention, mlp)):
         return OTHER_PARTS
-    if not all(_is_rms_norm(norm, design) or _is_layer_norm(norm) for norm in norms):
+    if not all(_is_rms_norm(norm, spec) or _is_layer_norm(norm) for norm in norms):
         return OTHER_PARTS
-    if not all(_is_rms_norm(norm, design) and norm.eps == head_norms[0].eps for norm in head_norms):
+    if not all(_is_rms_norm(norm, spec) and norm.eps == head_norms[0].eps for norm in head_norms):
         return OTHER_PARTS
     heads = Heads(attention.num_heads, getattr(attention, "num_kv_heads", attention.num_heads), attention.head_dim)
-    parts = Parts([layer_at(block, name) for name in design.linears], norms, head_norms, heads)
-    return replaced_in(source_of(block), *design.helpers) or parts
+    parts = Parts([layer_at(block, name) for name in spec.linears], norms, head_norms, heads)
+    return replaced_in(source_of(block), *spec.helpers) or parts
 
 
-def _is_rms_norm(norm: nn.Module, design: Design) -> bool:
-    known = type(norm).__name__ == "RMSNorm" and is_plain(norm, (design.source, "comfy.ops"))
+def _is_rms_norm(norm: nn.Module, spec: TowerSpec) -> bool:
+    known = type(norm).__name__ == "RMSNorm" and is_unmodified(norm, (spec.source, "comfy.ops"))
     return known and not getattr(norm, "add", False)
 
 
 def _is_layer_norm(norm: nn.Module) -> bool:
-    return isinstance(norm, nn.LayerNorm) and norm.bias is not None and is_plain(norm, ("comfy.ops",))
+    return isinstance(norm, nn.LayerNorm) and norm.bias is not None and is_unmodified(norm, ("comfy.ops",))
 
 
 def copy_norm(norm: Layer, weight_out: Tensor, bias_out: Tensor | None = None) -> None:

@@ -21,8 +21,8 @@ from .cloning import instance_overrides
 from .layers import INT8_LAYOUT, has_foreign_functions, has_functions, is_quantized, stored_dtype
 from .loader import loading_once
 from .memory import may_lock_pages
-from .modules import ANY_PACKAGE, child, is_own_method, is_plain, is_watched, layer_at, replaced_in
-from .patchers import is_repatched
+from .modules import ANY_PACKAGE, child, has_hooks, is_own_method, is_unmodified, layer_at, replaced_in
+from .patchers import is_patched_mid_run
 from .types import Layer, Patcher
 
 Encoded = tuple[Any, ...]  # the conditioning, its pooled form, and perhaps a dictionary of what goes with it
@@ -84,7 +84,7 @@ def _eject(patcher: Patcher) -> None:
         undo.close()
 
 
-def spare_reloads(patcher: Patcher) -> None:
+def skip_redundant_loads(patcher: Patcher) -> None:
     """For this patcher and its clones. ComfyUI's pass over all layers takes longer than our whole encoding."""
     patcher.remove_callbacks_with_key(CallbacksMP.ON_CLONE, KEY)
     patcher.add_callback_with_key(CallbacksMP.ON_CLONE, KEY, lambda _, clone: _load_once(clone))
@@ -114,7 +114,7 @@ def has_vision(network: nn.Module) -> bool:
     return child(network, "visual") is not None and type(network).__module__.startswith("comfy.text_encoders.")
 
 
-def sees_repeatably(patcher: Patcher, name: str, network: Any, preprocess: object) -> bool:
+def is_vision_cacheable(patcher: Patcher, name: str, network: Any, preprocess: object) -> bool:
     """Whether the vision tower's result depends on no more than the picture and the patcher's `patches_uuid`."""
     if _may_change(patcher, name):
         return False
@@ -127,29 +127,29 @@ def sees_repeatably(patcher: Patcher, name: str, network: Any, preprocess: objec
 def decoder_loop(patcher: Patcher, name: str, network: nn.Module) -> nn.Module | None:
     """The module that loops over the decoder's blocks, if it treats each row alike and the same at every call."""
     loop: Any = child(network, "model")
-    if _may_change(patcher, name) or not is_plain(loop, ("comfy.",)) or any(map(is_watched, loop.layers)):
+    if _may_change(patcher, name) or not is_unmodified(loop, ("comfy.",)) or any(map(has_hooks, loop.layers)):
         return None
-    return cast(nn.Module, loop) if loop.norm is None or is_plain(loop.norm, ("comfy.",)) else None
+    return cast(nn.Module, loop) if loop.norm is None or is_unmodified(loop.norm, ("comfy.",)) else None
 
 
 def _may_change(patcher: Patcher, name: str) -> bool:
-    return is_repatched(patcher) or any(key.startswith(name) for key in patcher.object_patches)
+    return is_patched_mid_run(patcher) or any(key.startswith(name) for key in patcher.object_patches)
 
 
 def _is_repeatable(module: Any) -> bool:
     if type(module) is nn.ModuleList:
         return True
     casts = hasattr(type(module), "weight_function")
-    return is_plain(module, ANY_PACKAGE) and not (casts and has_foreign_functions(module))
+    return is_unmodified(module, ANY_PACKAGE) and not (casts and has_foreign_functions(module))
 
 
 def embedding_in_ram(patcher: Patcher, name: str, network: nn.Module) -> Layer | None:
     """The table of tokens, if its copy in RAM holds just what ComfyUI would compute with."""
     decoder = child(network, "model")
     table: Any = decoder and child(decoder, "embed_tokens")
-    if type(table).__name__ != "Embedding" or not is_plain(table, ("comfy.ops",)) or table.max_norm is not None:
+    if type(table).__name__ != "Embedding" or not is_unmodified(table, ("comfy.ops",)) or table.max_norm is not None:
         return None
-    if is_repatched(patcher) or f"{name}.model.embed_tokens.weight" in patcher.patches or has_functions(table):
+    if is_patched_mid_run(patcher) or f"{name}.model.embed_tokens.weight" in patcher.patches or has_functions(table):
         return None
     weight = table.weight
     known = weight._layout_cls == INT8_LAYOUT if is_quantized(weight) else weight.dtype.itemsize == 2
@@ -197,4 +197,4 @@ def with_output_in_ram(patcher: Patcher, name: str) -> overrides.Override:
         return hidden, *rest
 
     wanted = may_lock_pages() and comfy.model_management.intermediate_device().type == "cpu"
-    return overrides.block_forwards([(model, through_locked_ram)] if wanted and is_plain(model) else [])
+    return overrides.forwards_replaced([(model, through_locked_ram)] if wanted and is_unmodified(model) else [])

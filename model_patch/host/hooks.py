@@ -12,7 +12,9 @@ from .types import Options
 
 ATTENTION_OVERRIDE = "optimized_attention_override"
 REPLACEMENTS = "patches_replace.dit"
-UNREAD = "attn1_output_patch"  # NAGuidance's. No Qwen block is known to read it, and the first-use check makes sure.
+IGNORED_HOOK = (
+    "attn1_output_patch"  # NAGuidance's. No Qwen block is known to read it, and the first-use check makes sure.
+)
 
 
 def hook_names(options: Options) -> list[str]:
@@ -22,7 +24,7 @@ def hook_names(options: Options) -> list[str]:
 
 
 def hook_refusal(options: Options, honoured: Collection[str]) -> Refusal | None:
-    if others := [name for name in hook_names(options) if name not in honoured and name != UNREAD]:
+    if others := [name for name in hook_names(options) if name not in honoured and name != IGNORED_HOOK]:
         return Refusal(f"the fast block cannot honour the hook {', '.join(others)}", "Remove the node that adds it.")
     return None
 
@@ -31,7 +33,7 @@ def block_replacements(options: Options) -> dict[tuple[str, int], Callable[..., 
     return dict(options.get("patches_replace", {}).get("dit") or {})
 
 
-def with_stand_ins(options: Options) -> Options:
+def with_probe_hooks(options: Options) -> Options:
     """A copy for the first-use check, in which hooks inside the block give way to ones whose effect is plain to see.
 
     The user's own may keep state, fit only the whole picture, or do nothing at this step.
@@ -39,8 +41,8 @@ def with_stand_ins(options: Options) -> Options:
     options = dict(options)
     if ATTENTION_OVERRIDE in options:
         options[ATTENTION_OVERRIDE] = _negated_attention
-    if UNREAD in hook_names(options):
-        options["patches"] = options["patches"] | {UNREAD: [lambda out, *args, **kwargs: -out]}
+    if IGNORED_HOOK in hook_names(options):
+        options["patches"] = options["patches"] | {IGNORED_HOOK: [lambda out, *args, **kwargs: -out]}
     return options
 
 

@@ -11,7 +11,7 @@ from .types import Layer
 
 
 @contextmanager
-def calls_changed(layers: Iterable[Layer], before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
+def forward_hooks(layers: Iterable[Layer], before: Callable[..., Any], after: Callable[..., Any]) -> Iterator[None]:
     """They are PyTorch's forward hooks, and go around any others."""
     with ExitStack() as hooks:
         for layer in layers:

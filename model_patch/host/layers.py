@@ -29,7 +29,7 @@ INT8_LAYOUT = "TensorWiseINT8Layout"
 OPERATIONS = {name: operations for operations in Operations for name in operations.value}
 
 
-class Stored(NamedTuple):
+class StoredWeight(NamedTuple):
     """How one of ComfyUI's own linear layers holds its weight."""
 
     operations: Operations
@@ -41,19 +41,19 @@ class Stored(NamedTuple):
     file_asks_full_precision: bool = False
 
 
-def describe(layer: Layer, dynamic: bool) -> Stored | None:
+def describe(layer: Layer, dynamic: bool) -> StoredWeight | None:
     """None for other packs' classes, and for weights that are transposed or whose input is scaled first."""
     operations = OPERATIONS.get(type(layer).__qualname__) if type(layer).__module__ == "comfy.ops" else None
     if operations is None or getattr(layer, "pre_quant_scale", None) is not None:
         return None
     weight = _parameter(layer, "weight")
     if not is_quantized(weight):
-        return Stored(operations, stored_dtype(layer, "weight", dynamic), weight.dtype)
+        return StoredWeight(operations, stored_dtype(layer, "weight", dynamic), weight.dtype)
     if getattr(weight._params, "transposed", False):
         return None
     rotation = weight._params.convrot_groupsize if getattr(weight._params, "convrot", False) else None
     precision = bool(layer._full_precision_mm), bool(layer._full_precision_mm_config)
-    return Stored(operations, weight._qdata.dtype, weight._qdata.dtype, weight._layout_cls, rotation, *precision)
+    return StoredWeight(operations, weight._qdata.dtype, weight._qdata.dtype, weight._layout_cls, rotation, *precision)
 
 
 def _parameter(layer: Layer, part: str) -> Any:
@@ -91,7 +91,7 @@ def has_functions(layer: Layer) -> bool:
     weight, bias = _parameter(layer, "weight"), _parameter(layer, "bias")
     if layer.bias_function or getattr(weight, "patches", None) or getattr(bias, "patches", None):
         return True
-    return any(type(function) is not GivenBack for function in layer.weight_function)
+    return any(type(function) is not LoraWeightFunction for function in layer.weight_function)
 
 
 def is_patched_as_it_loads(layer: Layer) -> bool:
@@ -102,11 +102,11 @@ def is_patched_as_it_loads(layer: Layer) -> bool:
 def has_foreign_functions(layer: Layer) -> bool:
     """Functions that no patch accounts for, and that may so give another result at each call."""
     functions = (*layer.weight_function, *layer.bias_function)
-    return any(type(function) not in (GivenBack, comfy.model_patcher.LowVramPatch) for function in functions)
+    return any(type(function) not in (LoraWeightFunction, comfy.model_patcher.LowVramPatch) for function in functions)
 
 
 @dataclass(frozen=True, eq=False)
-class GivenBack:
+class LoraWeightFunction:
     """The weight function by which ComfyUI's own layer gets the LoRAs that we keep beside its weight."""
 
     key: str
@@ -145,8 +145,8 @@ def fetch(layer: Layer, like: Tensor, requantize: bool = False, cast: bool = Tru
     a resident 8-bit weight, but not on the call that loads it and not when it streams; `requantize` always does.
     """
     compute = like.dtype if cast else None
-    only_given_back = layer.weight_function and not has_functions(layer)  # the caller then adds that LoRA itself
-    with overrides.without_weight_functions(layer) if only_given_back else nullcontext():
+    only_our_lora = layer.weight_function and not has_functions(layer)  # the caller then adds that LoRA itself
+    with overrides.without_weight_functions(layer) if only_our_lora else nullcontext():
         data, bias, token = comfy.ops.cast_bias_weight(
             layer,
             dtype=_fetched_dtype(layer, "weight", compute),

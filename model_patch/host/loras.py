@@ -14,9 +14,9 @@ from torch import Tensor
 
 from . import gguf, overrides
 from .cloning import instance_overrides
-from .layers import GivenBack
+from .layers import LoraWeightFunction
 from .memory import loaded_patchers
-from .patchers import PREFIX, is_placed_by_another_pack, is_repatched, lineage
+from .patchers import PREFIX, is_patched_mid_run, is_placed_by_another_pack, lineage
 from .types import Guider, Layer, Patcher
 
 KEPT_CLONES = 2
@@ -31,19 +31,19 @@ class Term(NamedTuple):
     first_row: int
 
 
-class Taken(NamedTuple):
+class LayerLoras(NamedTuple):
     """All the patches of one layer's weight."""
 
     layer: Layer
     terms: list[Term]
-    given_back: GivenBack
+    weight_function: LoraWeightFunction
 
 
-def can_take_loras(patcher: Patcher) -> bool:
+def can_leave_unmerged(patcher: Patcher) -> bool:
     """Not where other code reads the patches: hooks, wrappers, another pack's methods, or clones on other cards."""
     several_cards = patcher.get_additional_models_with_key("multigpu")
     foreign = instance_overrides(patcher) or is_placed_by_another_pack(patcher)
-    return not (is_repatched(patcher) or patcher.injections or foreign or several_cards)
+    return not (is_patched_mid_run(patcher) or patcher.injections or foreign or several_cards)
 
 
 def patched_layers(patcher: Patcher) -> list[str]:
@@ -51,12 +51,12 @@ def patched_layers(patcher: Patcher) -> list[str]:
     return [key[len(PREFIX) : -len(".weight")] for key in keys]
 
 
-def take(patcher: Patcher, name: str, layer: Layer) -> Taken | None:
+def layer_loras(patcher: Patcher, name: str, layer: Layer) -> LayerLoras | None:
     """None unless every patch is a plain LoRA, since other patches do not commute with one."""
     key = f"{PREFIX}{name}.weight"
     patches = list(patcher.patches[key])
     terms = [term for patch in patches if (term := _term(patch, layer))]
-    return Taken(layer, terms, GivenBack(key, patches)) if terms and len(terms) == len(patches) else None
+    return LayerLoras(layer, terms, LoraWeightFunction(key, patches)) if terms and len(terms) == len(patches) else None
 
 
 def _term(patch: tuple[Any, ...], layer: Layer) -> Term | None:
@@ -77,9 +77,9 @@ def _term(patch: tuple[Any, ...], layer: Layer) -> Term | None:
 _clones: WeakKeyDictionary[Patcher, list[Patcher]] = WeakKeyDictionary()
 
 
-def clone_without(patcher: Patcher, taken: Collection[Taken]) -> Patcher:
+def clone_without(patcher: Patcher, unmerged: Collection[LayerLoras]) -> Patcher:
     """It has no parent: when a loaded clone is collected, ComfyUI goes on with the parent's patches."""
-    keys = {entry.given_back.key for entry in taken}
+    keys = {entry.weight_function.key for entry in unmerged}
     remaining = {key: list(patches) for key, patches in patcher.patches.items() if key not in keys}
     family = [
         other
@@ -112,15 +112,17 @@ def _same(first: Any, second: Any) -> bool:
 
 
 @contextmanager
-def sampling_without(guider: Guider, clone: Patcher, taken: Mapping[str, Taken]) -> Iterator[Callable[[], None]]:
+def sampling_unmerged(
+    guider: Guider, clone: Patcher, unmerged: Mapping[str, LayerLoras]
+) -> Iterator[Callable[[], None]]:
     """Wherever ComfyUI's own layer runs meanwhile, it gets its LoRAs through a weight function.
 
     Call the yielded function before each forward, as another pack may have replaced a layer's functions.
     """
-    functions = {entry.layer: entry.given_back for entry in taken.values()}
+    functions = {entry.layer: entry.weight_function for entry in unmerged.values()}
     with (
-        overrides.sampling_with(guider, clone),
-        overrides.with_weight_functions(clone, functions) as put_back,
+        overrides.patcher_replaced(guider, clone),
+        overrides.with_weight_functions(clone, functions) as reinstall,
         gguf.with_weight_functions(functions),
     ):
-        yield put_back
+        yield reinstall

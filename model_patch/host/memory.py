@@ -31,13 +31,13 @@ def loaded_patchers(device: torch.device) -> list[Patcher]:
     return [patcher for patcher in known if patcher is not None and patcher.load_device == device]
 
 
-def room(device: torch.device) -> int:
+def vram_budget(device: torch.device) -> int:
     """The VRAM that one model could have if ComfyUI evicted all others."""
     free = free_memory(device) - int(comfy.model_management.extra_reserved_memory())
     return free + sum(patcher.loaded_size() for patcher in loaded_patchers(device))
 
 
-def obtainable(patcher: Patcher) -> int:
+def reclaimable_vram(patcher: Patcher) -> int:
     """The VRAM that is free, or that dynamic VRAM could free by evicting anything, the model's own weights included."""
     return int(patcher.get_free_memory(patcher.load_device) - comfy.model_management.extra_reserved_memory())
 

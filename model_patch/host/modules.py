@@ -54,20 +54,20 @@ def is_own_method(owner: object, name: str, method: Any = None) -> bool:
     return getattr(method, "__self__", None) is owner and _is_own_function(cls, name, method.__func__)
 
 
-def is_watched(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def is_touched(module: nn.Module) -> bool:
+def has_hooks_or_forward(module: nn.Module) -> bool:
     """A quick look for what can be done to one instance: a hook, or a forward of its own."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
 
 
-def is_plain(module: nn.Module, packages: tuple[str, ...] = ("comfy.", "torch.")) -> bool:
+def is_unmodified(module: nn.Module, packages: tuple[str, ...] = ("comfy.", "torch.")) -> bool:
     """Whether calling it runs its class's source and no more, where that class comes from one of `packages`."""
     if hasattr(type(module), "forward_comfy_cast_weights") and not is_own_method(module, "forward_comfy_cast_weights"):
         return False
-    return type(module).__module__.startswith(packages) and is_own_method(module, "forward") and not is_watched(module)
+    return type(module).__module__.startswith(packages) and is_own_method(module, "forward") and not has_hooks(module)
 
 
 def replaced_in(module: ModuleType, *helpers: str) -> Refusal | None:
@@ -103,7 +103,7 @@ def structure_refusal(
             continue
         if module._modules:
             waiting += [(f"{name}.{step}", inner) for step, inner in module._modules.items()]
-        if type(module) is not nn.ModuleList and not is_plain(module, ANY_PACKAGE):
+        if type(module) is not nn.ModuleList and not is_unmodified(module, ANY_PACKAGE):
             return Refusal(f"another node pack has replaced or hooked {name} in the block", UNPATCH)
     if others := [name for name in swapped if name and not f"{name}.".startswith(tuple(called))]:
         return Refusal(f"another node pack has replaced {others[0]} in the block", UNPATCH)

@@ -20,8 +20,8 @@ KNOWN = HONOURED | {"sigmas", "sample_sigmas", "cond_or_uncond", "uuids", "multi
 KNOWN |= {"total_blocks", "block_type", "block_index", "reference_image_num_tokens", "easycache", "context_window"}
 
 PLAIN_VALUES = (int, float, str, type(None), Enum, UUID, torch.dtype, torch.device)
-MOST_ITEMS = 256
-DEEPEST = 4
+MAX_ITEMS = 256
+MAX_DEPTH = 4
 
 
 class OptionKinds:
@@ -41,7 +41,7 @@ class OptionKinds:
             is_read = name in self._read and name not in HONOURED
             if is_read or name not in KNOWN:
                 try:
-                    kind.append((name, _frozen(value, is_read, DEEPEST)))
+                    kind.append((name, _frozen(value, is_read, MAX_DEPTH)))
                 except _OpaqueError:
                     reason = f"ComfyUI's model reads the option {name}, which the fast block does not know"
                     return Refusal(reason, "Remove the node that adds it.")
@@ -56,12 +56,12 @@ def _frozen(value: object, is_read: bool, depth: int) -> Hashable:
     """Holds on to no object, since one may keep the model alive."""
     if isinstance(value, PLAIN_VALUES):
         return value
-    if depth and isinstance(value, list | tuple | set | frozenset | dict) and len(value) <= MOST_ITEMS:
+    if depth and isinstance(value, list | tuple | set | frozenset | dict) and len(value) <= MAX_ITEMS:
         items = value.items() if isinstance(value, dict) else value
         return tuple(_frozen(item, is_read, depth - 1) for item in items)
     if not is_read:
         return type(value).__qualname__
-    if isinstance(value, Tensor) and value.numel() <= MOST_ITEMS:
+    if isinstance(value, Tensor) and value.numel() <= MAX_ITEMS:
         return value.shape, *value.flatten().tolist()
     raise _OpaqueError
 

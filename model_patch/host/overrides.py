@@ -4,35 +4,35 @@
 |---------|----------------------------------------|----------------------------|----------------------------|
 | module  | `get_offload_stream`                   | a run in which some stream | `on_offload_stream`        |
 | module  | `pin_memory`                           | a run                      | `never_page_locked`        |
-| block   | `forward`                              | one forward                | `block_forwards`           |
-| block   | `forward`, on its modulation           | timing it both ways        | `block_forwards`           |
+| block   | `forward`                              | one forward                | `forwards_replaced`        |
+| block   | `forward`, on its modulation           | timing it both ways        | `forwards_replaced`        |
 | network | `_modules`                             | the first-use check of 2.1 | `first_blocks_only`        |
 | network | `reset_prefix_cache`                   | a run of 2.1               | `on_prefix_reset`          |
 | model   | `get_writable_model`                   | a run of 2.1               | `without_writable_model`   |
 | graph   | `_comfy_active`, of allocations        | one pause                  | `recorder_hidden`          |
-| layer   | `forward`                              | one forward of 2.1, exact  | `block_forwards`           |
+| layer   | `forward`                              | one forward of 2.1, exact  | `forwards_replaced`        |
 | layer   | `weight_function`                      | the first-use check        | `multiplied_in_16_bits`    |
 | layer   | `weight_function`                      | a run                      | `with_weight_functions`    |
 | layer   | `weight_function`                      | one fetch                  | `without_weight_functions` |
 | layer   | `_parameters`, `cast_bias_weight`      | timing stock's block       | `unpatched_on_card`        |
 | layer   | `weight_function`, `bias_function`     | timing stock's block       | `unpatched_on_card`        |
-| layer   | `_forward_pre_hooks`                   | the first-use check        | `inputs_shown`             |
+| layer   | `_forward_pre_hooks`                   | the first-use check        | `inputs_observed`          |
 | layer   | `_v`                                   | a run                      | `off_card`                 |
-| layer   | `_v`                                   | one capture                | `known_to_be_pinned`       |
+| layer   | `_v`                                   | one capture                | `faults_skipped`           |
 | layer   | `cast_bias_weight`, on GGUF's          | a run                      | `casts_replaced`           |
-| guider  | `model_patcher`                        | a run                      | `sampling_with`            |
-| patcher | all but its patches, on our own clone  | a run                      | `sampling_with`            |
-| patcher | `size`                                 | one load                   | `sized`                    |
+| guider  | `model_patcher`                        | a run                      | `patcher_replaced`         |
+| patcher | all but its patches, on our own clone  | a run                      | `patcher_replaced`         |
+| patcher | `size`                                 | one load                   | `size_replaced`            |
 | patcher | `model_patches_models`                 | a run                      | `loaded_with`              |
 | patcher | `load`                                 | a run                      | `load_replaced`            |
 | patcher | `partially_load`                       | a run                      | `partial_load_replaced`    |
-| patcher | `_load_list`                           | one load or unload         | `only_listed`              |
-| patcher | `mmap_released`, on GGUF's             | one load                   | `left_in_the_file`         |
+| patcher | `_load_list`                           | one load or unload         | `load_list_replaced`       |
+| patcher | `mmap_released`, on GGUF's             | one load                   | `kept_memory_mapped`       |
 | patcher | `_load_list`, `restore_loaded_backups` | one load                   | `no_layers_to_load`        |
 | model   | `named_buffers`                        | one load                   | `no_layers_to_load`        |
 | encoder | `encode_token_weights`                 | while its CLIP is loaded   | `encoding_replaced`        |
-| encoder | `preprocess_embed`                     | one encoding               | `pictures_read_by`         |
-| encoder | `forward`, on blocks, loop, embedding  | one encoding               | `block_forwards`           |
+| encoder | `preprocess_embed`                     | one encoding               | `preprocess_replaced`      |
+| encoder | `forward`, on blocks, loop, embedding  | one encoding               | `forwards_replaced`        |
 
 Two more are not of this form. `loader/addresses.py` rearranges the layers' `_v` for a run, and `loader/load_order.py`
 marks a model's `current_weight_patches_uuid` between loads. The patcher of a Qwen Fast Text Encoder's CLIP
@@ -74,7 +74,7 @@ def _overriding(name: str, values: Iterable[tuple[object, object]]) -> Iterator[
                 attributes[name] = old
 
 
-def block_forwards(forwards: Iterable[tuple[nn.Module, Callable[..., object]]]) -> Override:
+def forwards_replaced(forwards: Iterable[tuple[nn.Module, Callable[..., object]]]) -> Override:
     return _overriding("forward", forwards)
 
 
@@ -82,7 +82,7 @@ def encoding_replaced(model: nn.Module, encode: Callable[..., object]) -> Overri
     return _overriding("encode_token_weights", [(model, encode)])
 
 
-def pictures_read_by(network: nn.Module, preprocess: Callable[..., object]) -> Override:
+def preprocess_replaced(network: nn.Module, preprocess: Callable[..., object]) -> Override:
     return _overriding("preprocess_embed", [(network, preprocess)])
 
 
@@ -184,7 +184,7 @@ def unpatched_on_card(layers: Sequence[Any], device: torch.device) -> Iterator[N
 
 
 @contextmanager
-def sampling_with(guider: Guider, clone: Patcher) -> Iterator[None]:
+def patcher_replaced(guider: Guider, clone: Patcher) -> Iterator[None]:
     """The guider gets `clone`, which meanwhile has all that its own MODEL has, but for the weight patches."""
     own = dict(vars(clone))
     vars(clone).update(
@@ -210,12 +210,12 @@ def off_card(layers: Iterable[Layer]) -> Iterator[Callable[[Layer], None]]:
     """Yields a function that lets one layer back early. Only dynamic VRAM gives layers the range that this hides."""
     ranges = {layer: vars(layer)["_v"] for layer in layers if "_v" in vars(layer)}
 
-    def bring_back(layer: Layer) -> None:
+    def allow_on_card(layer: Layer) -> None:
         if layer in ranges:
             vars(layer)["_v"] = ranges[layer]
 
     with _overriding("_v", ((layer, (_NoRoom(), *place[1:])) for layer, place in ranges.items())):
-        yield bring_back
+        yield allow_on_card
 
 
 def never_page_locked(layers: Iterable[Layer]) -> Override:
@@ -241,13 +241,13 @@ class _Pinned:
         pass
 
 
-def known_to_be_pinned(layers: Iterable[Layer]) -> Override:
+def faults_skipped(layers: Iterable[Layer]) -> Override:
     """On a full card any real fault may evict other weights, and waits for the card first, which ends a capture."""
     places = [(layer, vars(layer)["_v"]) for layer in layers if "_v" in vars(layer)]
     return _overriding("_v", [(layer, (_Pinned(vars(layer)["_v_signature"]), *place[1:])) for layer, place in places])
 
 
-def sized(patcher: Patcher, size: int) -> Override:
+def size_replaced(patcher: Patcher, size: int) -> Override:
     """ComfyUI evicts other models to make room for the whole size, even for layers that will never be loaded."""
     return _overriding("size", [(patcher, size)])
 
@@ -266,11 +266,11 @@ def partial_load_replaced(patcher: Patcher, partially_load: Callable[..., object
     return _overriding("partially_load", [(patcher, partially_load)])
 
 
-def only_listed(patcher: Patcher, entries: Sequence[object]) -> Override:
+def load_list_replaced(patcher: Patcher, entries: Sequence[object]) -> Override:
     return _overriding("_load_list", [(patcher, lambda *args, **kwargs: list(entries))])
 
 
-def left_in_the_file(patcher: Patcher) -> Override:
+def kept_memory_mapped(patcher: Patcher) -> Override:
     """GGUF's patcher sends each offloaded layer to the card and back, to have it in RAM and not in a mapped file."""
     return _overriding("mmap_released", [(patcher, True)])
 
@@ -295,6 +295,6 @@ def no_layers_to_load(patcher: Patcher) -> Iterator[None]:
         yield
 
 
-def inputs_shown(layers: Iterable[Layer], watch: Callable[[Layer, tuple[Any, ...]], None]) -> Override:
+def inputs_observed(layers: Iterable[Layer], watch: Callable[[Layer, tuple[Any, ...]], None]) -> Override:
     """`watch` sees each call's arguments before any other hook has changed them."""
     return _overriding("_forward_pre_hooks", [(layer, {-1: watch, **layer._forward_pre_hooks}) for layer in layers])

@@ -38,7 +38,7 @@ class _Span:
 
 
 class Pages:
-    """The start of an address range of its own. Its bytes may be touched only between `hold` and `let_go`.
+    """The start of an address range of its own. Its bytes may be touched only between `hold` and `release`.
 
     A pin that outlasts a forward makes comfy-aimdo print a warning for each page. So pages are held by the range's
     limit instead, below which nothing is evicted. ComfyUI also lifts that limit after every node.
@@ -49,7 +49,7 @@ class Pages:
         self._range = _range_class()(self.capacity, device.index)
         self._held = 0  # pages
         self._signature: list[int] = []
-        self.intact = 0  # how many bytes, from the start, still hold what they did before the last `hold`
+        self.intact_bytes = 0  # how many bytes, from the start, still hold what they did before the last `hold`
 
     @property
     def resident(self) -> int:
@@ -67,17 +67,17 @@ class Pages:
         self._range.unpin(self._range.base_addr, count * PAGE)
         now = list(signature)[:count]
         same = [old == new for old, new in zip(self._signature, now, strict=False)]
-        self.intact = PAGE * [*same, False].index(False)
+        self.intact_bytes = PAGE * [*same, False].index(False)
         self._signature[:count] = now
         with torch.inference_mode(False):
             return torch.as_tensor(_Span(self._range, count * PAGE), device=self._device)
 
-    def let_go(self, worth_keeping: bool) -> None:
+    def release(self, worth_keeping: bool) -> None:
         """Scratch goes before any weight does, since nothing has to be copied to get it back."""
         self._held = 0
         self._range.set_watermark_limit(0)
         if not worth_keeping:
             self._range.deprioritize()
 
-    def rank_first(self) -> None:
+    def evict_last(self) -> None:
         self._range.prioritize()

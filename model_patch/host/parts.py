@@ -11,7 +11,7 @@ from . import norms
 from .modules import UNPATCH
 
 
-class Model(NamedTuple):
+class BlockSpec(NamedTuple):
     """What all blocks of a network share."""
 
     source: str  # the name of the Python module that defines them
@@ -21,39 +21,39 @@ class Model(NamedTuple):
     dtype: torch.dtype
 
 
-Part = Callable[[Any, Model], bool]
+Part = Callable[[Any, BlockSpec], bool]
 Parts = Mapping[str, Part | None]  # by name in the block; None is for one that we can call, whatever it is
 
 
-def own(module: nn.Module, model: Model) -> bool:
+def own(module: nn.Module, model: BlockSpec) -> bool:
     return type(module).__module__ == model.source
 
 
-def attention(module: Any, model: Model) -> bool:
+def attention(module: Any, model: BlockSpec) -> bool:
     return own(module, model) and module.heads == model.heads
 
 
-def tanh_gelu(module: Any, model: Model) -> bool:
+def tanh_gelu(module: Any, model: BlockSpec) -> bool:
     return own(module, model) and getattr(module, "approximate", None) == "tanh"
 
 
-def sequence(module: nn.Module, model: Model) -> bool:
+def sequence(module: nn.Module, model: BlockSpec) -> bool:
     return type(module) is nn.ModuleList
 
 
-def identity(module: nn.Module, model: Model) -> bool:
+def identity(module: nn.Module, model: BlockSpec) -> bool:
     return type(module) is nn.Identity or (type(module) is nn.Dropout and module.p == 0)
 
 
-def layer_norm(module: nn.Module, model: Model) -> bool:
+def layer_norm(module: nn.Module, model: BlockSpec) -> bool:
     return norms.is_layer_norm(module, model.width, model.device, model.dtype)
 
 
-def head_norm(module: nn.Module, model: Model) -> bool:
+def head_norm(module: nn.Module, model: BlockSpec) -> bool:
     return norms.is_rms_norm(module, model.width // model.heads, model.device, model.dtype)
 
 
-def parts_refusal(block: nn.Module, parts: Parts, model: Model) -> Refusal | None:
+def parts_refusal(block: nn.Module, parts: Parts, model: BlockSpec) -> Refusal | None:
     waiting = list(block._modules.items())
     for name, module in waiting:
         if name not in parts:

@@ -57,7 +57,7 @@ def is_patched(patcher: Patcher, name: str) -> bool:
     return f"{PREFIX}{name}.weight" in patcher.patches or f"{PREFIX}{name}.bias" in patcher.patches
 
 
-def is_repatched(patcher: Patcher) -> bool:
+def is_patched_mid_run(patcher: Patcher) -> bool:
     """Whether weights can change within a run."""
     return bool(patcher.hook_patches or patcher.weight_wrapper_patches)
 

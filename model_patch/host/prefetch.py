@@ -11,7 +11,7 @@ from torch import nn
 
 from ...kernels.backend import Refusal
 from . import overrides
-from .residency import Source
+from .residency import WeightSource
 from .types import BaseModel, Options
 from .version import UPDATE_BOTH
 
@@ -28,7 +28,7 @@ def recorder_refusal() -> Refusal | None:
 
 
 @contextmanager
-def unrecorded() -> Iterator[None]:
+def malloc_graph_paused() -> Iterator[None]:
     """The memory compiler hands a recorded block's memory out again, while our buffers and graphs outlive the block.
 
     Its pause is a flag, which the end of any pause inside would clear: ours, ComfyUI's or comfy-kitchen's. So they
@@ -40,7 +40,7 @@ def unrecorded() -> Iterator[None]:
 
 
 @contextmanager
-def prefetched(sources: Sequence[Source], device: torch.device, options: Options) -> Iterator[None]:
+def prefetched(sources: Sequence[WeightSource], device: torch.device, options: Options) -> Iterator[None]:
     """The layers go to the card together, while it is still busy with earlier work.
 
     Fetch each at most once inside, since ComfyUI adds a LoRA in place at every fetch. Stream no other layer
@@ -66,7 +66,7 @@ def prefetched(sources: Sequence[Source], device: torch.device, options: Options
         _host.prefetch_queue_pop(queue, device, None)
 
 
-def release(network: BaseModel | nn.Module) -> None:
+def undo_partial_fetches(network: BaseModel | nn.Module) -> None:
     """Undoes the fetches that an error has left half done.
 
     ComfyUI would take such a layer for prefetched from then on, and read whatever lies where its weight was to go.
@@ -84,9 +84,9 @@ def release(network: BaseModel | nn.Module) -> None:
 
 
 @contextmanager
-def released_on_error(network: BaseModel | nn.Module) -> Iterator[None]:
+def fetches_undone_on_error(network: BaseModel | nn.Module) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        release(network)
+        undo_partial_fetches(network)
         raise

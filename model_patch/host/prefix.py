@@ -13,7 +13,7 @@ from .types import Options, Patcher
 OPTIONS = "qwen_image21_cache"  # what the Qwen Image 2.1 Cache node sets
 
 
-def wishes(options: Options) -> tuple[str, str]:
+def cache_settings(options: Options) -> tuple[str, str]:
     """That node's device and precision."""
     chosen: dict[str, Any] = options.get(OPTIONS, {})
     return chosen.get("device", "auto"), chosen.get("dtype", "default")
@@ -23,13 +23,13 @@ def with_device(options: Options, device: str) -> Options:
     return options | {OPTIONS: options.get(OPTIONS, {}) | {"device": device}}
 
 
-def not_set_up(patcher: Patcher) -> overrides.Override:
+def stock_cache_disabled(patcher: Patcher) -> overrides.Override:
     return overrides.without_writable_model(patcher.model) if _is_writable(patcher) else nullcontext()
 
 
 def for_fallback(patcher: Patcher, options: Options) -> Options:
-    """After `not_set_up`, stock would recompute the prefix at every step. Told where, it makes the other cache."""
-    return with_device(options, "cpu") if _is_writable(patcher) and wishes(options)[0] == "auto" else options
+    """With that cache disabled, stock recomputes the prefix at every step. Told where, it makes the other cache."""
+    return with_device(options, "cpu") if _is_writable(patcher) and cache_settings(options)[0] == "auto" else options
 
 
 def _is_writable(patcher: Patcher) -> bool:

@@ -7,21 +7,21 @@ from typing import Any
 from comfy_execution.progress import ProgressHandler, add_progress_handler, get_progress_state
 
 from ..settings import KEY
-from .prompt import Caller, Nodes, Prompt
+from .prompt import Nodes, Prompt, RunningNode
 
 
 class _AfterOutputs(ProgressHandler):  # type: ignore[misc]
-    def __init__(self, graph: Any, call: Callable[[Caller], None]) -> None:
+    def __init__(self, graph: Any, call: Callable[[RunningNode], None]) -> None:
         super().__init__(KEY)
         self._graph, self._call = graph, call
 
     def finish_handler(self, node_id: str, state: Any, prompt_id: str) -> None:
         prompt = Prompt(prompt_id, self._graph)
         if prompt.is_output(node_id):
-            self._call(Caller(prompt, node_id, 0))
+            self._call(RunningNode(prompt, node_id, 0))
 
 
-def join(shown: Callable[[Nodes], Nodes], after_output: Callable[[Caller], None]) -> None:
+def hook_prompt(shown: Callable[[Nodes], Nodes], after_output: Callable[[RunningNode], None]) -> None:
     """Nodes that ask for the prompt, as those that save do, get `shown` of it. Only the first call counts.
 
     `after_output` follows each output node, cached or not. ComfyUI's worker would not survive an error in it.

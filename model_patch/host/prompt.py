@@ -65,7 +65,7 @@ class Prompt:
     @cached_property
     def consumers(self) -> dict[str, set[str]]:
         """For each node that leads to an output, those that take from it on the way there."""
-        found: dict[str, set[str]] = {node: set() for node in reached(self.outputs(), self._all_before)}
+        found: dict[str, set[str]] = {node: set() for node in reachable(self.outputs(), self._all_before)}
         for node in found:
             for source in self._all_before(node):
                 found[source].add(node)
@@ -98,13 +98,13 @@ class Prompt:
             return self._all_before(later) - self._signatures.keys()
 
         if node not in self._signatures:
-            graph = {each: unsigned_before(each) for each in reached([node], unsigned_before)}
+            graph = {each: unsigned_before(each) for each in reachable([node], unsigned_before)}
             for each in graphlib.TopologicalSorter(graph).static_order():
                 self._signatures[each] = self._digest(each)
         return self._signatures[node]
 
     def upstream(self, node: str) -> set[str]:
-        return reached(self._all_before(node), self._all_before)
+        return reachable(self._all_before(node), self._all_before)
 
     def has_cycle(self) -> bool:
         try:
@@ -115,7 +115,7 @@ class Prompt:
 
     def used_by(self, nodes: Iterable[str]) -> set[str]:
         """The nodes, and those that had a part in their results."""
-        return reached(nodes, lambda node: self.used_sources(node).values())
+        return reachable(nodes, lambda node: self.used_sources(node).values())
 
     def surely_used_by(self, node: str) -> set[str]:
         """Without what lies behind a lazy input of which the prompt does not say whether it is taken."""
@@ -130,7 +130,7 @@ class Prompt:
             unsure = lazy if self._switch_position(later) is None else ()
             return [source for name, source in self.used_sources(later).items() if name not in unsure]
 
-        return reached([node], sure_sources)
+        return reachable([node], sure_sources)
 
     def with_parents(self, node: str | None) -> Iterator[str]:
         """The node, and those that expanded into it."""
@@ -175,7 +175,7 @@ def _type_name(declared: object) -> str:
     return str(declared) if isinstance(declared, str) else "COMBO"
 
 
-def reached(starts: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]) -> set[Item]:
+def reachable(starts: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]) -> set[Item]:
     """With the starts."""
     found = set(starts)
     waiting = list(found)
@@ -186,13 +186,13 @@ def reached(starts: Iterable[Item], neighbours: Callable[[Item], Iterable[Item]]
     return found
 
 
-class Caller(NamedTuple):
+class RunningNode(NamedTuple):
     prompt: Prompt
     node: str
     item: int  # a node runs once for each item of a list
 
 
-def caller() -> Caller | None:
+def running_node() -> RunningNode | None:
     """None outside a prompt, and in a ComfyUI that does not say which node runs."""
     try:
         from comfy_execution.progress import get_progress_state
@@ -201,7 +201,7 @@ def caller() -> Caller | None:
         context, graph = get_executing_context(), get_progress_state().dynprompt
         if context is None or not graph.has_node(context.node_id):
             return None
-        return Caller(Prompt(context.prompt_id, graph), context.node_id, context.list_index or 0)
+        return RunningNode(Prompt(context.prompt_id, graph), context.node_id, context.list_index or 0)
     except (ImportError, AttributeError):
         return None
 
@@ -211,7 +211,7 @@ def uses_only_fast_vaes() -> bool:
 
     The prompt is asked, since that node may not have run by the time of sampling.
     """
-    if (here := caller()) is None:
+    if (here := running_node()) is None:
         return False
     prompt = here.prompt
     ours = {node for node in prompt.nodes() if prompt.class_name(node) in ("QwenFastVAE", "QwenFastSwitchVae")}

@@ -20,12 +20,12 @@ class AddressRange(Protocol):
     def unpin(self, address: int, size: int) -> None: ...
 
 
-class Source(NamedTuple):
+class WeightSource(NamedTuple):
     """A layer that a graph reads, and how to find its tensors when it has no address range."""
 
     layer: Layer
     tensors: Callable[[Layer], Sequence[Tensor]] = own_tensors
-    beside: Sequence[Tensor] = ()  # tensors of our own that are read with it
+    extra_tensors: Sequence[Tensor] = ()  # tensors of our own that are read with it
 
 
 class Pinned:
@@ -35,7 +35,7 @@ class Pinned:
     has no room there from one that has only not been loaded yet.
     """
 
-    def __init__(self, sources: Sequence[Source], device: torch.device) -> None:
+    def __init__(self, sources: Sequence[WeightSource], device: torch.device) -> None:
         self.sources, self._device = sources, device
         self._pins: list[tuple[AddressRange, int, int]] = []
         self.addresses: tuple[int, ...] | None = None
@@ -44,8 +44,8 @@ class Pinned:
     def __enter__(self) -> "Pinned":
         addresses: list[int] = []
         ready = True
-        for layer, tensors, beside in self.sources:
-            if has_functions(layer) or (beside and beside[0].device != self._device):
+        for layer, tensors, extra_tensors in self.sources:
+            if has_functions(layer) or (extra_tensors and extra_tensors[0].device != self._device):
                 self.streamed = True
                 return self
             found = self._fault(layer) if "_v" in vars(layer) else self._locate(tensors(layer))
@@ -53,7 +53,7 @@ class Pinned:
                 return self
             ready = ready and bool(found)
             addresses += found
-            for tensor in beside:
+            for tensor in extra_tensors:
                 addresses += tensor.data_ptr(), len(tensor)
         self.addresses = tuple(addresses) if ready else None
         return self
@@ -77,7 +77,7 @@ class Pinned:
         return [] if self.streamed else [tensor.data_ptr() for tensor in tensors]
 
 
-def is_streamed(sources: Sequence[Source], device: torch.device) -> bool:
+def is_streamed(sources: Sequence[WeightSource], device: torch.device) -> bool:
     with Pinned(sources, device) as pinned:
         return pinned.streamed
 
@@ -97,5 +97,5 @@ def left_unloaded(layers: Iterable[Layer], device: torch.device) -> Iterator[Non
 
 
 def _is_loaded(layer: Layer, device: torch.device) -> bool:
-    with Pinned([Source(layer)], device) as pinned:
+    with Pinned([WeightSource(layer)], device) as pinned:
         return pinned.addresses is not None

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from ...kernels.backend import Refusal
 from . import overrides
 from .layers import has_foreign_functions, is_quantized
-from .modules import is_own_method, is_plain, is_watched
+from .modules import has_hooks, is_own_method, is_unmodified
 from .types import Layer
 
 WAN, WAN_2_2 = "comfy.ldm.wan.vae", "comfy.ldm.wan.vae2_2"
@@ -42,12 +42,12 @@ def is_known(vae: Any) -> bool:
 def in_any_type(model: nn.Module) -> overrides.Override:
     """Lets stock compute in its input's type. Its norms and 3-D convolutions cast their weights in any case."""
     layers: list[Any] = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-    return overrides.block_forwards((layer, layer.forward_comfy_cast_weights) for layer in layers)
+    return overrides.forwards_replaced((layer, layer.forward_comfy_cast_weights) for layer in layers)
 
 
 def change_refusal(model: nn.Module, half: nn.Module) -> Refusal | None:
     """Refuses an encoder or a decoder that may do more than its source says, or not the same at each call."""
-    if is_watched(model) or not (is_own_method(model, "encode") and is_own_method(model, "decode")):
+    if has_hooks(model) or not (is_own_method(model, "encode") and is_own_method(model, "decode")):
         return Refusal("another node pack has replaced or hooked the VAE's encode or decode", UNPATCH)
     for name, module in (*half.named_modules(), ("conv1", model.conv1), ("conv2", model.conv2)):
         if not _is_unchanged(module):
@@ -56,7 +56,7 @@ def change_refusal(model: nn.Module, half: nn.Module) -> Refusal | None:
 
 
 def _is_unchanged(module: Any) -> bool:
-    if not is_plain(module):
+    if not is_unmodified(module):
         return False
     if isinstance(module, nn.Conv2d | nn.Conv3d):  # packs for seamless tiles change how these pad
         layer: Any = module

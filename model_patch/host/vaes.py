@@ -9,19 +9,19 @@ from torch import Tensor
 
 from ...kernels.backend import Refusal
 from .cloning import instance_overrides
-from .encoders import spare_reloads
+from .encoders import skip_redundant_loads
 from .memory import may_lock_pages
-from .patchers import is_repatched
+from .patchers import is_patched_mid_run
 from .vae_layers import UNPATCH
 
 Vae = comfy.sd.VAE
 Copy = TypeVar("Copy")
-MOST_LOCKED = 2**27  # bytes for one copy; PyTorch keeps the RAM that it has locked
+MAX_LOCKED = 2**27  # bytes for one copy; PyTorch keeps the RAM that it has locked
 SMALLEST_TILE, LARGEST_TILE = 32, 128  # sides in the latent, after running out of memory
 SETTINGS = ("vae_dtype", "device", "output_device", "crop_input", "pad_channel_value", "not_video", "process_input")
 
 
-class StillNetwork(Protocol):
+class ImageNetwork(Protocol):
     """Its shapes are those of one picture, channels first."""
 
     def __call__(self, picture: Tensor) -> Tensor: ...
@@ -46,13 +46,13 @@ def copy_as(vae: Any, cls: type[Copy]) -> Copy:
 def own_patcher(vae: Any) -> None:
     """The weights stay shared."""
     vae.patcher = vae.patcher.clone()
-    spare_reloads(vae.patcher)
+    skip_redundant_loads(vae.patcher)
 
 
 def patch_refusal(vae: Any) -> Refusal | None:
     """Refuses what ComfyUI would only put into the network as it loads it."""
     patcher = vae.patcher
-    if patcher.object_patches or patcher.injections or is_repatched(patcher):
+    if patcher.object_patches or patcher.injections or is_patched_mid_run(patcher):
         return Refusal("another node pack patches the VAE's network", UNPATCH)
     return None
 
@@ -74,21 +74,21 @@ def frames_in_latent(vae: Any, latent: Tensor) -> int:
     return latent.shape[2] if vae.latent_dim == 3 and latent.ndim == 5 else 1
 
 
-class OneCall(Vae):  # type: ignore[misc,valid-type]
+class PerCallVae(Vae):  # type: ignore[misc,valid-type]
     """Stock's VAE for the length of one call, so that nothing shared is patched."""
 
     fell_back_to_tiles = False
     _largest_tile: int | None = None
 
     @classmethod
-    def of(cls, vae: Any) -> "OneCall":
+    def of(cls, vae: Any) -> "PerCallVae":
         """A later node may have wrapped the VAE's methods. This call comes from inside those wrappers."""
         call = copy_as(vae, cls)
         for name in ("encode", "encode_tiled", "decode", "decode_tiled"):
             call.__dict__.pop(name, None)
         return call
 
-    def run_on(self, network: StillNetwork) -> None:
+    def run_on(self, network: ImageNetwork) -> None:
         process_input: Callable[[Tensor], Tensor] = vars(self)["process_input"]
         device = self.device
         self.first_stage_model = _FirstStage(network)
@@ -120,7 +120,7 @@ class _FirstStage:
 
     comfy_has_chunked_io = True  # ComfyUI then hands us its output, which saves two copies into fresh RAM
 
-    def __init__(self, network: StillNetwork) -> None:
+    def __init__(self, network: ImageNetwork) -> None:
         self._network = network
 
     def encode(self, pixels: Tensor, device: torch.device | None = None) -> Tensor:
@@ -150,7 +150,7 @@ def _one_picture(shape: torch.Size) -> tuple[int, int, int]:
 
 def _goes_through_locked_ram(x: Tensor, card: torch.device, ram: torch.device) -> bool:
     """The driver copies pageable RAM several times as slowly."""
-    return (card.type, ram.type) == ("cuda", "cpu") and x.nbytes <= MOST_LOCKED and may_lock_pages()
+    return (card.type, ram.type) == ("cuda", "cpu") and x.nbytes <= MAX_LOCKED and may_lock_pages()
 
 
 def _upload(pixels: Tensor, device: torch.device) -> Tensor:

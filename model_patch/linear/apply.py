@@ -16,12 +16,12 @@ from ..graphs.arena import Arena
 from ..graphs.store import STREAMED
 from ..host import gguf, overrides
 from ..host.layers import fetch, has_functions, stored_dtype
-from ..host.modules import is_plain
+from ..host.modules import is_unmodified
 from ..host.residency import Pinned, is_streamed
 from ..host.types import Layer
 from ..report.counters import Report
 from .decision import Decision
-from .matmul import Matmuls, Product, deliver
+from .matmul import Matmuls, Product, write_output
 from .slots import Slots
 
 MIXED_FORMATS = Refusal("the text Q, K and V layers differ in format")
@@ -42,12 +42,12 @@ class Linears:
     def apply(self, linear: Decision, x: Tensor | Quantized, out: Tensor, gelu: bool = False, slot: int = 0) -> None:
         if linear.why_16_bit:
             self._report.count("gemm_8bit", linear.why_16_bit)
-        if linear.why_called or linear.format is None:
+        if linear.why_own_forward or linear.format is None:
             assert isinstance(x, Tensor)
             if linear.lora is None or has_functions(linear.layer):
                 self._ops.call(_call, linear.layer, x, out, gelu)
             else:
-                self._ops.call(_call_beside, linear.layer, self._on_card(linear.lora, out), x, out, gelu)
+                self._ops.call(_call_with_lora, linear.layer, self._on_card(linear.lora, out), x, out, gelu)
                 self._report.count("lora")
             return
         keeps_lora = self._stock_arithmetic or (linear.lora_in_16_bits and is_streamed([linear.source], out.device))
@@ -64,9 +64,12 @@ class Linears:
         if self._slots.weights:
             yield self._slots.weights[linear.layer]
             return
-        with linear.format.fetch(linear.layer, like, requantize) as found, self._slots.ferry.on_card(found) as weight:
-            beside = None if has_functions(linear.layer) else linear.lora
-            yield weight if beside is None else weight._replace(lora=self._on_card(beside, like))
+        with (
+            linear.format.fetch(linear.layer, like, requantize) as found,
+            self._slots.uploader.on_card(found) as weight,
+        ):
+            unmerged = None if has_functions(linear.layer) else linear.lora
+            yield weight if unmerged is None else weight._replace(lora=self._on_card(unmerged, like))
 
     def _on_card(self, lora: LowRank, like: Tensor) -> LowRank:
         if lora.down.device == like.device:
@@ -79,21 +82,23 @@ class Linears:
 
     def apply_text_qkv(self, linears: Sequence[Decision], x: Tensor | Quantized, outs: Sequence[Tensor]) -> None:
         if not self._in_one_launch(linears, x, outs):
-            # These calls rehearse for a capture in one launch, so they must take the buffers that it will.
+            # These calls warm up for a capture in one launch, so they must take the buffers that it will.
             for slot, (linear, out) in enumerate(zip(linears, outs, strict=True)):
                 self.apply(linear, x, out, slot=slot)
 
     def _in_one_launch(self, linears: Sequence[Decision], x: Tensor | Quantized, outs: Sequence[Tensor]) -> bool:
         if self._report.is_off("text_qkv"):
             return False
-        refusal = self._ops.broken.get("text_qkv") or why_called(linears)
+        refusal = self._ops.broken.get("text_qkv") or why_own_forward(linears)
         if refusal is None and len({linear.input_format for linear in linears}) > 1:
             refusal = MIXED_FORMATS
         if refusal is None:
             sources = [] if self._slots.weights else [linear.source for linear in linears]
             with Pinned(sources, outs[0].device) as pinned, ExitStack() as fetched:
                 if pinned.addresses is not None:
-                    joining = (self._joining(linear, x, outs[0], slot) for slot, linear in enumerate(linears))
+                    joining = (
+                        self._fetch_for_joint_launch(linear, x, outs[0], slot) for slot, linear in enumerate(linears)
+                    )
                     weights = list(map(fetched.enter_context, joining))
                     return self._ops.attempt(text_qkv, x, weights, outs)
             if not pinned.streamed:  # They load now, one at a time. Separate launches give the same bits.
@@ -102,7 +107,9 @@ class Linears:
         return False
 
     @contextmanager
-    def _joining(self, linear: Decision, x: Tensor | Quantized, like: Tensor, slot: int) -> Iterator[Weight]:
+    def _fetch_for_joint_launch(
+        self, linear: Decision, x: Tensor | Quantized, like: Tensor, slot: int
+    ) -> Iterator[Weight]:
         assert linear.format is not None
         with self._fetch(linear, like, requantize=True) as weight:
             weight = linear.format.for_joint_launch(self._matmuls, weight, like, slot)
@@ -110,11 +117,11 @@ class Linears:
 
     @contextmanager
     def head_norms(self, q_norm: Layer, k_norm: Layer, like: Tensor) -> Iterator[HeadNorms]:
-        with self._steady(q_norm, like, "q norm") as q, self._steady(k_norm, like, "k norm") as k:
+        with self._at_fixed_address(q_norm, like, "q norm") as q, self._at_fixed_address(k_norm, like, "k norm") as k:
             yield HeadNorms(q, k, q_norm.eps)
 
     @contextmanager
-    def _steady(self, norm: Layer, like: Tensor, name: str) -> Iterator[Tensor]:
+    def _at_fixed_address(self, norm: Layer, like: Tensor, name: str) -> Iterator[Tensor]:
         """A weight that ComfyUI has to cast is a new tensor at each call, which Triton cannot take in a capture.
 
         GGUF files keep their norms in fp32, or packed. We cast those ourselves, or each block's graph would allocate.
@@ -130,37 +137,39 @@ class Linears:
             elif weight.dtype == stored:
                 yield weight
             else:
-                steady = self._arena.take(name, weight.shape, weight.dtype)
-                self._ops.call(_keep_cast, weight, steady)
-                yield steady
+                fixed = self._arena.take(name, weight.shape, weight.dtype)
+                self._ops.call(_keep_cast, weight, fixed)
+                yield fixed
 
     def _unpacked(self, norm: Layer, like: Tensor, name: str) -> Tensor:
-        steady = self._arena.take(name, norm.normalized_shape, like.dtype)
+        fixed = self._arena.take(name, norm.normalized_shape, like.dtype)
         if (values := gguf.norm_weight(norm)) is not None:
-            return steady.copy_(values)
+            return fixed.copy_(values)
         with gguf.fetch_patched(norm, like) as weight:
-            self._ops.call(_keep_cast, weight.data, steady)
-        return steady
+            self._ops.call(_keep_cast, weight.data, fixed)
+        return fixed
 
 
-def why_called(linears: Sequence[Decision]) -> Refusal | None:
-    return next((linear.why_called for linear in linears if linear.why_called), None)
+def why_own_forward(linears: Sequence[Decision]) -> Refusal | None:
+    return next((linear.why_own_forward for linear in linears if linear.why_own_forward), None)
 
 
 @eager(allocates=True)
 def _call(layer: Layer, x: Tensor, out: Tensor, gelu: bool) -> None:
-    if not is_plain(layer, ("",)):  # A hook may keep its input. The copy keeps the strides, which choose cuBLAS's call.
+    if not is_unmodified(
+        layer, ("",)
+    ):  # A hook may keep its input. The copy keeps the strides, which choose cuBLAS's call.
         x = x.new_empty_strided(x.shape, x.stride()).copy_(x)
-    deliver(layer(x), out, gelu)
+    write_output(layer(x), out, gelu)
 
 
 @eager(allocates=True)
-def _call_beside(layer: Layer, lora: LowRank, x: Tensor, out: Tensor, gelu: bool) -> None:
+def _call_with_lora(layer: Layer, lora: LowRank, x: Tensor, out: Tensor, gelu: bool) -> None:
     """With the LoRA as a weight function, stock would widen the weight and multiply in 16 bits."""
     with overrides.without_weight_functions(layer):
         product = layer(x).flatten(0, 1)
     projected = (x.flatten(0, 1) @ lora.down.T).mul_(lora.scale)
-    deliver(product.addmm_(projected, lora.up.T).unflatten(0, x.shape[:2]), out, gelu)
+    write_output(product.addmm_(projected, lora.up.T).unflatten(0, x.shape[:2]), out, gelu)
 
 
 @eager(allocates=True)  # the cast did

@@ -15,7 +15,7 @@ from ..host.modules import layer_at
 from ..host.patchers import companion, network, patched_weight
 from ..host.sampling import with_progress
 from ..host.types import Layer, Patcher
-from .formats.converted import Copy
+from .formats.converted import QuantizedCopy
 
 SPARE_RAM = 2 * 2**30  # what the copies must leave free
 
@@ -24,7 +24,7 @@ class QwenFast8bitLayers(nn.ModuleList):
     """ComfyUI logs this name when it loads them."""
 
 
-class Copies:
+class QuantizedCopies:
     def __init__(self, patcher: Patcher, formats: dict[str, Format]) -> None:
         logging.getLogger(__name__).info("Qwen Fast: converting %d layers to 8 bits.", len(formats))
         layers = {name: layer_at(network(patcher), name) for name in formats}
@@ -41,19 +41,19 @@ class Copies:
 
 
 # MODELs with the same patches share their copies.
-_shared: WeakValueDictionary[Hashable, Copies] = WeakValueDictionary()
+_shared: WeakValueDictionary[Hashable, QuantizedCopies] = WeakValueDictionary()
 
 
 def _key(patcher: Patcher, formats: dict[str, Format]) -> Hashable:
     return id(patcher.model), patcher.patches_uuid, patcher.load_device, *formats.items()
 
 
-def find_copies(patcher: Patcher, formats: dict[str, Format]) -> Copies | None:
+def find_copies(patcher: Patcher, formats: dict[str, Format]) -> QuantizedCopies | None:
     return _shared.get(_key(patcher, formats))
 
 
-def make_copies(patcher: Patcher, formats: dict[str, Format]) -> Copies:
-    copies = _shared[_key(patcher, formats)] = Copies(patcher, formats)
+def make_copies(patcher: Patcher, formats: dict[str, Format]) -> QuantizedCopies:
+    copies = _shared[_key(patcher, formats)] = QuantizedCopies(patcher, formats)
     return copies
 
 
@@ -78,7 +78,7 @@ def _staging(size: int) -> Iterator[Tensor]:
             memory.page_unlock(buffer)
 
 
-def _convert(patcher: Patcher, name: str, layer: Layer, format: Format, staging: Tensor) -> Copy:
+def _convert(patcher: Patcher, name: str, layer: Layer, format: Format, staging: Tensor) -> QuantizedCopy:
     def staged(tensor: Tensor) -> Tensor:
         return staging[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
@@ -90,4 +90,4 @@ def _convert(patcher: Patcher, name: str, layer: Layer, format: Format, staging:
     quantize.reference(matrix, rows)
     bias = None if layer.bias is None else patched_weight(patcher, name, layer, "bias").cpu()
     data = staged(rows.data)
-    return Copy(Weight(data.view(torch.uint8).clone().view(data.dtype), bias, rows.scale.cpu()), format)
+    return QuantizedCopy(Weight(data.view(torch.uint8).clone().view(data.dtype), bias, rows.scale.cpu()), format)

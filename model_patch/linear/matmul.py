@@ -57,7 +57,7 @@ class Matmuls:
             whole = x.is_contiguous() and out.is_contiguous()
             for rows, result in [(x.flatten(0, 1), out.flatten(0, 1))] if whole else zip(x, out, strict=True):
                 self.ops.call(_addmm, rows, weight, result)
-            deliver(out, out, gelu)
+            write_output(out, out, gelu)
 
     def widened(self, product: Product, weight: Weight) -> Weight:
         """The weight as a 16-bit product needs it."""
@@ -92,7 +92,7 @@ class Matmuls:
         if x.is_contiguous():
             product = out if out.is_contiguous() else self.arena.take("product", out.shape, out.dtype)
             self.ops.call(_addmm, x.flatten(0, 1), weight, product.flatten(0, 1))
-            deliver(product, out, gelu)
+            write_output(product, out, gelu)
         else:
             self.ops.call(_linear, x, weight, out, gelu)
 
@@ -125,10 +125,10 @@ def _addmm_gelu(x: Tensor, matrix: Tensor, bias: Tensor, out: Tensor) -> None:
 
 @eager(allocates=True)
 def _linear(x: Tensor, weight: Weight, out: Tensor, gelu: bool) -> None:
-    deliver(torch.nn.functional.linear(x, weight.data, weight.bias), out, gelu)
+    write_output(torch.nn.functional.linear(x, weight.data, weight.bias), out, gelu)
 
 
-def deliver(product: Tensor, out: Tensor, gelu: bool) -> None:
+def write_output(product: Tensor, out: Tensor, gelu: bool) -> None:
     if gelu:
         torch.ops.aten.gelu.out(product, approximate="tanh", out=out)
     elif product is not out:

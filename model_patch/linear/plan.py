@@ -11,15 +11,15 @@ import torch
 from ...kernels.backend import Refusal
 from ..host import patchers
 from ..host.layers import has_foreign_functions, has_functions
-from ..host.modules import is_touched, layer_at
+from ..host.modules import has_hooks_or_forward, layer_at
 from ..host.patchers import is_placed_by_another_pack
 from ..host.types import Layer, Patcher, Transformer
-from .copies import Copies, find_copies, fit_in_ram, make_copies
-from .decision import NO_RAM, PLACED, Decision, decide
+from .copies import QuantizedCopies, find_copies, fit_in_ram, make_copies
+from .decision import NO_RAM, PLACED_BY_ANOTHER_PACK, Decision, decide
 from .formats.protocol import Role
 from .policy import Policy
 
-MOST_COPIES = 2  # sets for a card: enough to alternate between two MODELs, as a two-pass workflow does
+MAX_COPIES = 2  # sets for a card: enough to alternate between two MODELs, as a two-pass workflow does
 Roles = Callable[[Transformer], Iterable[tuple[str, Role]]]
 
 
@@ -29,7 +29,7 @@ class Plan:
 
     policy: Policy
     decisions: Mapping[str, Decision]  # by the layer's name in the network
-    copies: Copies | None = None
+    copies: QuantizedCopies | None = None
     short_of_ram: bool = False
 
     def decision(self, patcher: Patcher, name: str, layer: Layer, role: Role) -> Decision:
@@ -43,29 +43,31 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class _Kept:
+class _CachedPlan:
     plan: Plan
-    premises: Hashable
+    cache_key: Hashable
     touched: list[Layer]
 
-    def holds(self, premises: Hashable) -> bool:
+    def is_valid(self, cache_key: Hashable) -> bool:
         """Never for a plan that was short of RAM, since there may be more now."""
-        return self.premises == premises and self.touched == _touched(self.plan) and not self.plan.short_of_ram
+        return self.cache_key == cache_key and self.touched == _touched(self.plan) and not self.plan.short_of_ram
 
 
 # A MODEL keeps its plan, and so its copies, for as long as ComfyUI caches it. There is one for each card.
-_kept: WeakKeyDictionary[Patcher, dict[Hashable, _Kept]] = WeakKeyDictionary()
+_cached_plans: WeakKeyDictionary[Patcher, dict[Hashable, _CachedPlan]] = WeakKeyDictionary()
 
 
 def plan_for(patcher: Patcher, holder: Patcher, policy: Policy, roles: Roles) -> Plan:
     """`holder` is the MODEL that is sampled, which differs from `patcher` for a multi-GPU clone."""
-    may_copy = not patchers.is_repatched(patcher) and not patcher.injections  # bypass LoRAs call the original layers
-    premises = (policy, patcher.patches_uuid, may_copy, is_placed_by_another_pack(patcher), *patcher.object_patches)
-    by_card, card = _kept.setdefault(holder, {}), (patcher.load_device, id(patcher.model))
-    if card not in by_card or not by_card[card].holds(premises):
+    may_copy = (
+        not patchers.is_patched_mid_run(patcher) and not patcher.injections
+    )  # bypass LoRAs call the original layers
+    cache_key = (policy, patcher.patches_uuid, may_copy, is_placed_by_another_pack(patcher), *patcher.object_patches)
+    by_card, card = _cached_plans.setdefault(holder, {}), (patcher.load_device, id(patcher.model))
+    if card not in by_card or not by_card[card].is_valid(cache_key):
         # An outdated plan stays listed meanwhile, so that its copies can be reused, and count against the limit.
         plan = _make(patcher, policy, roles, may_copy)
-        by_card[card] = _Kept(plan, premises, _touched(plan))
+        by_card[card] = _CachedPlan(plan, cache_key, _touched(plan))
     plan = by_card[card].plan
     if plan.copies:
         plan.copies.last_used = time.monotonic()
@@ -74,9 +76,9 @@ def plan_for(patcher: Patcher, holder: Patcher, policy: Policy, roles: Roles) ->
 
 def _make_room_for_copies(device: torch.device) -> None:
     """Forgets the plans that hold all but the newest sets of copies, however many MODELs ComfyUI caches."""
-    plans = [(by_card, card, kept.plan) for by_card in _kept.values() for card, kept in by_card.items()]
+    plans = [(by_card, card, cached.plan) for by_card in _cached_plans.values() for card, cached in by_card.items()]
     held = {plan.copies for *_, plan in plans if plan.copies and plan.copies.patcher.load_device == device}
-    stale = sorted(held, key=lambda copies: -copies.last_used)[MOST_COPIES - 1 :]
+    stale = sorted(held, key=lambda copies: -copies.last_used)[MAX_COPIES - 1 :]
     for by_card, card, plan in plans:
         if plan.copies in stale:
             del by_card[card]
@@ -85,7 +87,7 @@ def _make_room_for_copies(device: torch.device) -> None:
 
 
 def _touched(plan: Plan) -> list[Layer]:
-    return [decision.original for decision in plan.decisions.values() if is_touched(decision.original)]
+    return [decision.original for decision in plan.decisions.values() if has_hooks_or_forward(decision.original)]
 
 
 def _make(patcher: Patcher, policy: Policy, roles: Roles, may_copy: bool) -> Plan:
@@ -102,7 +104,7 @@ def _make(patcher: Patcher, policy: Policy, roles: Roles, may_copy: bool) -> Pla
     if not (formats and may_copy):
         return Plan(policy, decisions)
     if is_placed_by_another_pack(patcher):
-        placed = {name: _as_fast(patcher, policy, name, decisions[name], PLACED) for name in formats}
+        placed = {name: _as_fast(patcher, policy, name, decisions[name], PLACED_BY_ANOTHER_PACK) for name in formats}
         return Plan(policy, decisions | placed)
     copies = find_copies(patcher, formats)
     if copies is None:

@@ -17,14 +17,14 @@ from ..host import memory, overrides
 from ..host.layers import has_functions, is_patched_as_it_loads
 from ..host.types import Layer
 from .decision import Decision
-from .ferry import ALIGNMENT, Ferry
+from .uploader import ALIGNMENT, WeightUploader
 
 SLOTS = 2  # one is read while the other fills
 
 
 def can_use_a_slot(linear: Decision) -> bool:
     """Not if other code reads the weight, or if ComfyUI hands it over in 16 bits on some calls only."""
-    if linear.format is None or linear.why_called or has_functions(linear.layer):
+    if linear.format is None or linear.why_own_forward or has_functions(linear.layer):
         return False
     return not (linear.format.is_quantized and is_patched_as_it_loads(linear.layer))
 
@@ -60,7 +60,7 @@ class Slots:
     """The blocks that stream in a forward take the slots in turn."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self.ferry = device, Ferry(device)
+        self._device, self.uploader = device, WeightUploader(device)
         self._slots = [_Slot(device) for _ in range(SLOTS)]
         self._stream: torch.cuda.Stream | None = None
         self._last_block: int | None = None  # that was copied in this run
@@ -83,12 +83,15 @@ class Slots:
         self._turn, self._used = self._turn + 1, True
         room = slot.buffer.hold(sum(map(self._room_for, linears)))
         packer, like = _Packer(room), room[:0].view(dtype)
-        self._must_wait |= not slot.buffer.intact
+        self._must_wait |= not slot.buffer.intact_bytes
         try:
             with self._copying(slot.read):
                 for linear in linears:
                     assert linear.format is not None
-                    with linear.format.fetch(linear.layer, like, False) as found, self.ferry.on_card(found) as weight:
+                    with (
+                        linear.format.fetch(linear.layer, like, False) as found,
+                        self.uploader.on_card(found) as weight,
+                    ):
                         weights[linear.layer] = packer.weight(weight)._replace(lora=packer.lora(linear.lora))
             self.weights, self.addresses = weights, tuple(_addresses(weights.values()))
             yield
@@ -112,12 +115,12 @@ class Slots:
         if self._stream is not None:  # what was allocated on this stream may have been read on the other
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
         self._run.close()
-        self.ferry.close()
+        self.uploader.close()
         if not self._used:
             self.clear()
         self._last_block, self._used = None, False
         for slot in self._slots:
-            slot.buffer.let_go()
+            slot.buffer.release()
 
     def clear(self) -> None:
         self._slots = [_Slot(self._device) for _ in range(SLOTS)]
@@ -152,7 +155,7 @@ class Slots:
     def _room_for(self, linear: Decision) -> int:
         """At most: the weight, a scale and a bias in fp32 for each row, and a LoRA that is kept in RAM."""
         assert linear.format is not None
-        factors = [part.nbytes for part in linear.source.beside if part.device != self._device]
+        factors = [part.nbytes for part in linear.source.extra_tensors if part.device != self._device]
         parts = len(Weight._fields) + len(factors)
         return linear.format.size(linear.layer) + 8 * linear.layer.out_features + sum(factors) + parts * ALIGNMENT
 

@@ -21,7 +21,7 @@ CASES = {False: "plain", True: "with_lora"}
 
 
 def tune_for(plan: Plan, device: torch.device, has_loras: bool) -> None:
-    """To be called before a run's first forward. No graph is being captured then, and none is rehearsed in int8."""
+    """To be called before a run's first forward. No graph is being captured then, and none is warmed up in int8."""
     card = plan.policy.card
     if card is None or len(card.kind.tiles) == 1 or backend.INTERPRETED:
         return

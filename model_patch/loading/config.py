@@ -50,8 +50,8 @@ def apply(parts: list[Path], weights: Weights) -> str | None:
     elif config.get("use_layer3d_rope"):
         method = "negative_index"
     else:
-        is_told = bool(config) or _EDIT_2511_MARKER in weights or _LAYERED_EMBEDDING in weights
-        return UNKNOWN_METHOD if not is_told and _may_be_edit_2511(file, parts) else None
+        is_known = bool(config) or _EDIT_2511_MARKER in weights or _LAYERED_EMBEDDING in weights
+        return UNKNOWN_METHOD if not is_known and _may_be_edit_2511(file, parts) else None
     LOG.info("Qwen Fast: %s sets the reference method to %s.", file, method)
     return method
 

@@ -11,13 +11,13 @@ from ...kernels.operation import ceil_div
 from ...kernels.qk_norm_rope import qk_norm_rope
 from ...kernels.residual_gate import Gated, residual_gate
 from ..host.modules import layer_at
-from ..linear.apply import why_called
+from ..linear.apply import why_own_forward
 from ..runtime.blocks import on_card, run_block
 from ..runtime.context import RunContext
 from .buffers import Buffers, Stream
 from .layers import DualBlock, StreamLayers
 
-MOST_MLP_ROWS = 12288  # taken whole: enough for an edit with two references
+MAX_MLP_ROWS = 12288  # taken whole: enough for an edit with two references
 PIECE_ROWS = 8192
 Step = Callable[[RunContext, int, StreamLayers, Stream], None]
 
@@ -83,7 +83,7 @@ def _in_pieces(
     """The MLP is four times as wide as the stream, so a large job goes through it in pieces. Stock's takes it whole."""
     batch, rows, _ = out.shape
     as_stock = context.policy.stock_arithmetic or context.is_checking
-    if batch * rows <= MOST_MLP_ROWS or as_stock or why_called(layers.after_attention):
+    if batch * rows <= MAX_MLP_ROWS or as_stock or why_own_forward(layers.after_attention):
         return [(x, out)]
     step = ceil_div(rows, ceil_div(rows, PIECE_ROWS))
     spans = [(slice(item, item + 1), slice(top, top + step)) for item in range(batch) for top in range(0, rows, step)]

@@ -2,8 +2,8 @@
 
 import torch
 
-from ..host.hooks import with_stand_ins
-from ..runtime.check import spread
+from ..host.hooks import with_probe_hooks
+from ..runtime.check import evenly_spaced
 from .buffers import Call
 
 ROWS = 32  # of the text, of the image, and of references that have their own modulation
@@ -12,10 +12,10 @@ ROWS = 32  # of the text, of the image, and of references that have their own mo
 def cropped(call: Call, rows: int = ROWS) -> Call:
     """Rows keep their own positions, which lie all over the picture."""
     image, text, split = call.hidden_states, call.encoder_hidden_states, call.timestep_zero_index
-    text_rows = spread(text.shape[1], rows, text.device)
-    image_rows = spread(split or image.shape[1], rows, image.device)
+    text_rows = evenly_spaced(text.shape[1], rows, text.device)
+    image_rows = evenly_spaced(split or image.shape[1], rows, image.device)
     if split is not None:
-        references = split + spread(image.shape[1] - split, rows, image.device)
+        references = split + evenly_spaced(image.shape[1] - split, rows, image.device)
         split, image_rows = len(image_rows), torch.cat([image_rows, references])
     mask = call.encoder_hidden_states_mask
     if mask is not None:  # the verdict stands for all masks, and this one may hide next to nothing
@@ -23,4 +23,4 @@ def cropped(call: Call, rows: int = ROWS) -> Call:
         mask[..., len(text_rows) // 2 :] = torch.finfo(mask.dtype).min
     table = call.image_rotary_emb.index_select(2, torch.cat([text_rows, text.shape[1] + image_rows]))
     streams = image.index_select(1, image_rows), text.index_select(1, text_rows)
-    return Call(*streams, mask, call.temb, table, with_stand_ins(call.transformer_options), split)
+    return Call(*streams, mask, call.temb, table, with_probe_hooks(call.transformer_options), split)

@@ -9,10 +9,10 @@ from ...kernels.backend import Refusal
 from ..host import parts
 from ..host.modules import child, layer_at
 from ..host.types import Layer, Transformer
-from ..linear.apply import why_called
+from ..linear.apply import why_own_forward
 from ..linear.decision import Decision
 from ..linear.formats.protocol import Role
-from ..runtime.attention import PREFERENCE
+from ..runtime.attention import PREFERRED_ATTENTION
 from ..runtime.blocks import Block, Stage, bind_linears, find_layers, layer_name, unknown_parts
 from ..runtime.context import RunContext
 
@@ -23,7 +23,7 @@ TEXT_NORMS = ("attn.norm_added_q", "attn.norm_added_k", "txt_norm1", "txt_norm2"
 IMAGE_NORMS = ("attn.norm_q", "attn.norm_k", "img_norm1", "img_norm2")
 MODULATION = ("img_mod", "txt_mod")  # each a SiLU and a linear layer
 PARTS: parts.Parts = {
-    **dict.fromkeys((*TEXT_QKV, *TEXT_REST, *IMAGE, *MODULATION, f"attn.{PREFERENCE}")),
+    **dict.fromkeys((*TEXT_QKV, *TEXT_REST, *IMAGE, *MODULATION, f"attn.{PREFERRED_ATTENTION}")),
     **dict.fromkeys((*TEXT_NORMS[:2], *IMAGE_NORMS[:2]), parts.head_norm),
     **dict.fromkeys((*TEXT_NORMS[2:], *IMAGE_NORMS[2:]), parts.layer_norm),
     **dict.fromkeys(("txt_mlp", "img_mlp"), parts.own),
@@ -72,8 +72,8 @@ def roles(network: Transformer) -> Iterator[tuple[str, Role]]:
 def _block_roles(number: int, count: int) -> dict[str, Role]:
     text = dict.fromkeys(TEXT_QKV, Role.TEXT_QKV) | dict.fromkeys(TEXT_REST, Role.TEXT)
     # Users report the MLP's second layer as the most sensitive. Keeping it in 16 bits at both ends costs under 1%.
-    fragile = {IMAGE[-1]: Role.FRAGILE} if number in (0, count - 1) else {}
-    return text | dict.fromkeys(IMAGE, Role.IMAGE) | fragile
+    sensitive = {IMAGE[-1]: Role.SENSITIVE} if number in (0, count - 1) else {}
+    return text | dict.fromkeys(IMAGE, Role.IMAGE) | sensitive
 
 
 def bind(context: RunContext, number: int, module: nn.Module, forward: object) -> DualBlock | Refusal:
@@ -81,7 +81,7 @@ def bind(context: RunContext, number: int, module: nn.Module, forward: object) -
     if isinstance(norms, Refusal):
         return norms
     block_roles = _block_roles(number, len(context.network.transformer_blocks))
-    called = [*(child(module, name) for name in MODULATION), child(layer_at(module, "attn"), PREFERENCE)]
+    called = [*(child(module, name) for name in MODULATION), child(layer_at(module, "attn"), PREFERRED_ATTENTION)]
     linears = bind_linears(context, number, module, forward, block_roles, called)
     if isinstance(linears, Refusal):
         return linears
@@ -91,7 +91,7 @@ def bind(context: RunContext, number: int, module: nn.Module, forward: object) -
     before = Stage.of([*text.qkv, *image.qkv], [text.norm_q, text.norm_k, image.norm_q, image.norm_k])
     after = Stage.of([*text.after_attention, *image.after_attention])
     # Code that is not ours may look across rows, as a scale for a whole input does, and would see the padding.
-    pads_text = not context.policy.stock_arithmetic and not why_called(linears[:6])
+    pads_text = not context.policy.stock_arithmetic and not why_own_forward(linears[:6])
     constants = (*(norm.eps for norm in norms), text.mlp_in.layer.out_features, image.mlp_in.layer.out_features)
     return Block.of(context, number, module, Layers(text, image, pads_text), before, after, constants)
 

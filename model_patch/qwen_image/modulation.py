@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from ..host.layers import has_foreign_functions
-from ..host.modules import child, is_plain, layer_at
-from ..host.patchers import is_patched, is_repatched, swapped_names
+from ..host.modules import child, is_unmodified, layer_at
+from ..host.patchers import is_patched, is_patched_mid_run, swapped_names
 from ..host.sampling import stop_if_cancelled
 from ..host.types import Options
-from ..linear.apply import why_called
+from ..linear.apply import why_own_forward
 from ..linear.decision import Decision
 from ..linear.formats.protocol import Role
 from ..runtime.blocks import layer_name
@@ -20,7 +20,7 @@ from .layers import MODULATION
 from .step_modulation import StepModulation
 
 LOOK_AHEAD = 63  # steps; with the present one they fill one tile of the kernel
-MOST_AT_ONCE = 64  # different timesteps in one batch
+MAX_AT_ONCE = 64  # different timesteps in one batch
 
 
 def as_stock(block: nn.Module, temb: Tensor, batch: int) -> Tensor:
@@ -39,17 +39,17 @@ class Modulation:
     def __init__(self, context: RunContext) -> None:
         self._context, self._blocks, self._table = context, context.network.transformer_blocks, context.state.modulation
         self._by_step: StepModulation | None = None
-        self._foreseen: set[Hashable] = set()
+        self._looked_ahead: set[Hashable] = set()
         patcher = context.patcher
         swapped = any(stream in name for name in swapped_names(patcher) for stream in MODULATION)
         known = all(_is_silu_and_linear(child(block, stream)) for block in self._blocks for stream in MODULATION)
-        self._known = known and not swapped and not is_repatched(patcher)
+        self._known = known and not swapped and not is_patched_mid_run(patcher)
         names = [layer_name(number, f"{stream}.1") for number in range(len(self._blocks)) for stream in MODULATION]
         self._linears = {
             name: context.decision(name, layer_at(context.network, name), Role.MODULATION)
             for name in (names if self._known else ())
         }
-        if unread := why_called([linear for linear in self._linears.values() if linear.format is None]):
+        if unread := why_own_forward([linear for linear in self._linears.values() if linear.format is None]):
             context.report.count("modulation", unread)
             self._known = False
         if context.policy.stock_arithmetic:
@@ -59,7 +59,7 @@ class Modulation:
             self._known &= not any(format and format.is_quantized for format in patched)
         elif self._known:
             shape = (len(self._blocks), len(MODULATION), 6, context.network.inner_dim)
-            self._table.begin(self._premises(), shape, context.policy.dtype)
+            self._table.begin(self._cache_key(), shape, context.policy.dtype)
 
     @property
     def usable(self) -> bool:
@@ -75,21 +75,21 @@ class Modulation:
         if self._by_step is not None:
             self._by_step.fill(out, temb, batch, (batch, *_keys(temb)))
             return
-        for start in range(0, len(temb), MOST_AT_ONCE):
-            rows = temb[start : start + MOST_AT_ONCE]
+        for start in range(0, len(temb), MAX_AT_ONCE):
+            rows = temb[start : start + MAX_AT_ONCE]
             keys = _keys(rows)
             if not all(key in self._table for key in keys):
-                self._compute(torch.cat([rows, *self._coming(temb, batch, options)]), keys)
+                self._compute(torch.cat([rows, *self._next_embeddings(temb, batch, options)]), keys)
             for index, key in enumerate(keys, start):
                 out[:, index] = self._table.get(key)
 
-    def _premises(self) -> Hashable:
+    def _cache_key(self) -> Hashable:
         """All that the rows depend on."""
         context, layers = self._context, [linear.layer for linear in self._linears.values()]
-        loras = [context.loras.describe(name) for name in self._linears]
+        loras = [context.loras.cache_key_of(name) for name in self._linears]
         return context.patcher.patches_uuid, context.policy, *map(id, layers), *loras, fingerprint(layers)
 
-    def _coming(self, temb: Tensor, batch: int, options: Options) -> list[Tensor]:
+    def _next_embeddings(self, temb: Tensor, batch: int, options: Options) -> list[Tensor]:
         """Embeds the coming steps in the shape that ComfyUI will. A wrong guess is only a later miss."""
         sigmas, now = options.get("sample_sigmas"), options.get("sigmas")
         if sigmas is None or now is None:
@@ -99,9 +99,9 @@ class Modulation:
         if series is None:
             return []
         position = int((series > now).sum()) // LOOK_AHEAD
-        if (attempt := (series is midpoints, position, len(temb), batch)) in self._foreseen:
+        if (attempt := (series is midpoints, position, len(temb), batch)) in self._looked_ahead:
             return []
-        self._foreseen.add(attempt)
+        self._looked_ahead.add(attempt)
         steps = self._context.patcher.model.model_sampling.timestep(series[series < now][:LOOK_AHEAD]).float()
         embed, at_zero = self._context.network.time_text_embed, steps.new_zeros(len(temb) - batch)
         return [embed(torch.cat([step.expand(batch), at_zero]), temb.clone())[:1] for step in steps]
@@ -124,4 +124,4 @@ def _is_silu_and_linear(sequence: nn.Module | None) -> bool:
     if type(sequence) is not nn.Sequential or len(sequence) != 2:
         return False
     silu, layer = sequence
-    return type(silu) is nn.SiLU and is_plain(sequence) and is_plain(silu) and is_plain(layer, ("",))
+    return type(silu) is nn.SiLU and is_unmodified(sequence) and is_unmodified(silu) and is_unmodified(layer, ("",))

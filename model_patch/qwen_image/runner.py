@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...kernels import probes
 from ...kernels.backend import Refusal
 from ..host import hooks, modules, overrides, prefetch
-from ..host.interference import Interference
+from ..host.change_detector import ChangeDetector
 from ..host.sampling import stop_if_cancelled
 from ..host.types import Executor, Transformer
 from ..host.version import UPDATE, argument_refusal, missing_from
@@ -20,7 +20,7 @@ from ..runtime import check, products
 from ..runtime.blocks import GRADIENTS
 from ..runtime.context import RunContext
 from ..runtime.guard import guarded
-from ..runtime.speedup import MOST_ROWS, Race, Stopwatch
+from ..runtime.speedup import MAX_ROWS, Benchmark, Stopwatch
 from . import layers, modulation
 from .block import forward
 from .buffers import Buffers, Call
@@ -40,7 +40,7 @@ class PreparedCall(NamedTuple):
 
     call: Call
     buffers: Buffers
-    premises: tuple[object, ...]  # what else the buffers were laid out for
+    layout_key: tuple[object, ...]  # what else the buffers were laid out for
     check_key: tuple[object, ...]  # inputs that differ in this get a first-use check each
     option_kind: Hashable  # likewise, but it has no bearing on speed
     shares_buffers: bool  # nobody keeps a block's inputs or outputs, so blocks may pass the arena's own along
@@ -53,9 +53,9 @@ class DualStream:
         self._source = modules.source_of(self._network)
         self._blocks: dict[int, DualBlock | Refusal] = {}
         self._modulation: modulation.Modulation | None = None
-        self._interference = Interference(self._network)
+        self._change_detector = ChangeDetector(self._network)
         self._refusal = self._source_refusal()
-        self._half_fma = self._refusal is None and self._settle_rounding()
+        self._half_fma = self._refusal is None and self._probe_rounding()
         self._stopwatch = Stopwatch(context)
         self._loop_is_stock = False
         self._last: PreparedCall | None = None
@@ -63,15 +63,15 @@ class DualStream:
     def forward(self, executor: Executor[Transformer], *args: Any, **kwargs: Any) -> Tensor:
         blocks = list(self._network.transformer_blocks)
         self._refusal = self._source_refusal()
-        if self._interference.changed():
+        if self._change_detector.changed():
             self._blocks.clear()
             self._modulation = None
         # Only ComfyUI's own loop is known to leave a block's arguments alone, and to drop its outputs at once.
-        watched = any(map(modules.is_watched, blocks))
+        watched = any(map(modules.has_hooks, blocks))
         self._loop_is_stock = modules.is_own_method(self._network, "_forward") and not watched
         self._last = None
         ours = [(block, partial(self._block, number, block, block.forward)) for number, block in enumerate(blocks)]
-        with overrides.block_forwards(ours):
+        with overrides.forwards_replaced(ours):
             return executor(*args, **kwargs)
 
     def close(self) -> None:
@@ -81,7 +81,7 @@ class DualStream:
         missing = missing_from(self._source, "apply_rope1", "optimized_attention_masked")
         return missing or modules.replaced_in(self._source, "apply_rope1") or prefetch.recorder_refusal()
 
-    def _settle_rounding(self) -> bool:
+    def _probe_rounding(self) -> bool:
         """Mode exact keeps only the kernels that give stock's bits here. Returns the form of RoPE that does."""
         policy, report = self._context.policy, self._context.report
         if policy.mode != "exact" or policy.card is None:
@@ -98,7 +98,7 @@ class DualStream:
         self, number: int, module: nn.Module, stock: Callable[..., Streams], /, *args: Any, **kwargs: Any
     ) -> Streams:
         stop_if_cancelled()
-        with prefetch.unrecorded():
+        with prefetch.malloc_graph_paused():
             block = self._refusal or self._bound(number, module, stock)
             outcome = block if isinstance(block, Refusal) else self._checked(block, stock, args, kwargs)
         if not isinstance(outcome, Refusal):
@@ -129,33 +129,33 @@ class DualStream:
         names, kind = hooks.hook_names(options), context.state.option_kinds.of(options)
         if isinstance(kind, Refusal):
             return kind
-        premises = (block.layers.pads_text, hooks.ATTENTION_OVERRIDE in options, *names)
-        if last and last.premises == premises and _continues(last.call, call := Call(**kwargs)):
+        layout_key = (block.layers.pads_text, hooks.ATTENTION_OVERRIDE in options, *names)
+        if last and last.layout_key == layout_key and _is_next_block(last.call, call := Call(**kwargs)):
             return last._replace(call=call, option_kind=kind)
         self._stop_sharing(kwargs)
-        prepared = guarded(context, "laying out the block", lambda: self._lay_out(block, Call(**kwargs), premises))
+        prepared = guarded(context, "laying out the block", lambda: self._lay_out(block, Call(**kwargs), layout_key))
         if isinstance(prepared, Refusal):
             return prepared
-        if self._is_undisturbed(names):
+        if self._blocks_get_same_inputs(names):
             self._last = prepared
         return prepared._replace(option_kind=kind)
 
-    def _is_undisturbed(self, hook_names: list[str]) -> bool:
+    def _blocks_get_same_inputs(self, hook_names: list[str]) -> bool:
         """Whether all blocks get the same arguments. A replacement may change any."""
         return self._loop_is_stock and hooks.REPLACEMENTS not in hook_names
 
-    def _lay_out(self, block: DualBlock, call: Call, premises: tuple[object, ...]) -> PreparedCall | Refusal:
+    def _lay_out(self, block: DualBlock, call: Call, layout_key: tuple[object, ...]) -> PreparedCall | Refusal:
         context, options = self._context, call.transformer_options
         if refusal := _input_refusal(context, call) or hooks.hook_refusal(options, HONOURED_HOOKS):
             return refusal
         buffers, names = Buffers(context, call, block.layers.pads_text, self._half_fma), hooks.hook_names(options)
         self._modulation = self._modulation or modulation.Modulation(context)
-        filled = self._is_undisturbed(names) and self._modulation.usable
+        filled = self._blocks_get_same_inputs(names) and self._modulation.usable
         if filled:
             self._modulation.fill(buffers.modulation, call.temb, len(call.hidden_states), options)
         variant = (buffers.mask is None, call.timestep_zero_index is None, buffers.attention.chosen_by_user)
         shares = self._loop_is_stock and not any(name in BLOCK_HOOKS for name in names)
-        return PreparedCall(call, buffers, premises, (*variant, filled, *names), None, shares, filled)
+        return PreparedCall(call, buffers, layout_key, (*variant, filled, *names), None, shares, filled)
 
     def _checked(
         self, block: DualBlock, stock: Callable[..., Streams], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -176,7 +176,7 @@ class DualStream:
             self._blocks[block.number] = outcome  # or each of its calls would lay out buffers for nothing
         elif self._stopwatch.is_due(launches, prepared.call.hidden_states.shape[:2].numel()):
             outcome, self._last = tuple(x.clone() for x in outcome), None
-            self._stopwatch.time(block.linears, partial(self._race, block, prepared, stock, kwargs))
+            self._stopwatch.time(block.linears, partial(self._benchmark, block, prepared, stock, kwargs))
         return outcome
 
     def _first_use(
@@ -192,7 +192,9 @@ class DualStream:
         own = prepared.call._replace(temb=prepared.call.temb.clone())  # ComfyUI's modulation layers may get it
         outputs = guarded(self._context, "the fast block", partial(self._run, block, prepared._replace(call=own)))
         trial = partial(self._trial, block, prepared, stock, passed)
-        refusal = check.first_use(self._context, key, [*block.linears, *self._tabled(block, prepared)], trial)
+        refusal = check.first_use(
+            self._context, key, [*block.linears, *self._modulation_linears(block, prepared)], trial
+        )
         if isinstance(outputs, Refusal) and key in verdicts:  # stock takes this input, so the failure is ours
             verdicts[key] = outputs
         return outputs if isinstance(outputs, Refusal) else refusal or outputs
@@ -201,16 +203,18 @@ class DualStream:
         self, block: DualBlock, whole: PreparedCall, stock: Callable[..., Streams], passed: Collection[str]
     ) -> check.Trial:
         """`passed` names the arguments that this ComfyUI's block takes."""
-        context, call, tabled = self._context, cropped(whole.call), self._tabled(block, whole)
+        context, call, modulation_linears = self._context, cropped(whole.call), self._modulation_linears(block, whole)
 
         def ours() -> check.Outputs:
-            prepared = self._lay_out(block, check.copied(call), whole.premises)
+            prepared = self._lay_out(block, check.copied(call), whole.layout_key)
             assert not isinstance(prepared, Refusal), prepared
-            with products.recorded(context, [*block.linears, *tabled]) as recording:
+            with products.recorded(context, [*block.linears, *modulation_linears]) as recording:
                 streams = self._run(block, prepared._replace(shares_buffers=False))
             if recording is not None:
                 x, table = nn.functional.silu(call.temb)[None], prepared.buffers.modulation[block.number]
-                for stream, (linear, rows) in enumerate(zip(tabled, (len(table), len(streams[0])), strict=False)):
+                for stream, (linear, rows) in enumerate(
+                    zip(modulation_linears, (len(table), len(streams[0])), strict=False)
+                ):
                     recording.keep(linear, x[:, :rows], table[None, :rows, stream].flatten(2))
             return check.Outputs(streams, [x.clone() for x in prepared.buffers.attended], recording)
 
@@ -225,25 +229,25 @@ class DualStream:
         projections = [block.layers.text.out.original, block.layers.image.out.original]
         return check.Trial(lambda: [getattr(call, name) for name in STREAMS], ours, theirs, projections)
 
-    def _tabled(self, block: DualBlock, prepared: PreparedCall) -> list[Decision]:
+    def _modulation_linears(self, block: DualBlock, prepared: PreparedCall) -> list[Decision]:
         """The block's modulation layers, if we multiply by them ourselves."""
         return self._modulation.linears_of(block.number) if self._modulation and prepared.modulation_is_filled else []
 
-    def _race(
+    def _benchmark(
         self, block: DualBlock, whole: PreparedCall, stock: Callable[..., Streams], passed: Collection[str]
-    ) -> Race:
-        call = cropped(whole.call, max(MOST_ROWS // len(whole.call.hidden_states), 1))
-        prepared, own = self._lay_out(block, check.copied(call), whole.premises), check.copied(call)
+    ) -> Benchmark:
+        call = cropped(whole.call, max(MAX_ROWS // len(whole.call.hidden_states), 1))
+        prepared, own = self._lay_out(block, check.copied(call), whole.layout_key), check.copied(call)
         assert not isinstance(prepared, Refusal), prepared
         prepared.buffers.attention.go_straight_to_cudnn()  # as every forward but the first does
         theirs = partial(stock, **{name: getattr(own, name) for name in passed})
         modulating = [modules.layer_at(block.module, name) for name in ("img_mod", "txt_mod")]
-        return Race(partial(self._run, block, prepared), theirs, modulating)
+        return Benchmark(partial(self._run, block, prepared), theirs, modulating)
 
     def _run(self, block: DualBlock, prepared: PreparedCall) -> Streams:
         call, buffers = prepared.call, prepared.buffers
         if not prepared.shares_buffers:  # a hook may have run since the last block
-            self._context.state.graphs.verify()
+            self._context.state.graphs.drop_if_stale()
         buffers.load(call)
         if prepared.modulation_is_filled:
             self._context.report.count("modulation")
@@ -254,7 +258,7 @@ class DualStream:
         return buffers.outputs if shares else tuple(x.clone() for x in buffers.outputs)
 
 
-def _continues(last: Call, call: Call) -> bool:
+def _is_next_block(last: Call, call: Call) -> bool:
     """Whether `call` is the next block's in the same loop, so that the buffers fit it too."""
     same_streams = all(a.shape == b.shape and a.dtype == b.dtype for a, b in zip(last[:2], call[:2], strict=True))
     return same_streams and all(a is b for a, b in zip(last[2:], call[2:], strict=True))

@@ -21,7 +21,7 @@ class StepModulation:
     def __init__(self, context: RunContext, linears: Sequence[Decision]) -> None:
         """`linears` are the image's and the text's, block by block."""
         self._context, self._stage = context, Stage.of(linears)
-        self._layout = context.state.number_layout(tuple(linear.layout for linear in linears))
+        self._layout = context.state.layout_id(tuple(linear.layout for linear in linears))
         self._step: Hashable = None
         self._results: list[Tensor] = []
 
@@ -40,7 +40,7 @@ class StepModulation:
             context.arena.take(name, (blocks, count, 6 * width), temb.dtype)
             for name, count in zip(MODULATION, (rows, batch), strict=True)
         ]
-        context.state.graphs.verify()  # a hook may have run since the forward began
+        context.state.graphs.drop_if_stale()  # a hook may have run since the forward began
         key = (context.policy, "modulation", self._layout, rows, batch)
         run_stage(context, key, self._stage, partial(self._multiply, x, results))
         return results

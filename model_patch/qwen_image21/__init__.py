@@ -18,7 +18,7 @@ class QwenImage21:
     roles = staticmethod(layers.roles)
 
     def during_run(self, patcher: Patcher, mode: str) -> Override:
-        return nullcontext() if mode == "exact" else prefix.not_set_up(patcher)
+        return nullcontext() if mode == "exact" else prefix.stock_cache_disabled(patcher)
 
     def runner(self, context: RunContext) -> Runner:
         return ExactRunner(context) if context.policy.mode == "exact" else SingleStream(context)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...kernels.backend import Refusal
 from ..host import modules, prefetch, prefix
-from ..host.interference import Interference
+from ..host.change_detector import ChangeDetector
 from ..host.types import Transformer
 from ..host.version import UPDATE, argument_refusal
 from ..runtime import check
@@ -40,7 +40,7 @@ class BaseRunner:
         self._context, self._report, self._network = context, context.report, cast(Transformer21, context.network)
         self._source = modules.source_of(self._network)
         self._blocks: list[SingleBlock] = []
-        self._interference = Interference(self._network)
+        self._change_detector = ChangeDetector(self._network)
         self._report.leave_out(["text_qkv"], "Qwen-Image 2.1 has no separate text stream")
 
     def _refusal(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Refusal | None:
@@ -71,7 +71,7 @@ class BaseRunner:
         return stock(*call, prefix_cache=None) if "prefix_cache" in stock.keywords else stock(*call)
 
     def _bind(self) -> Refusal | None:
-        if self._interference.changed():
+        if self._change_detector.changed():
             self._blocks = []
         for number, module in list(enumerate(self._network.transformer_blocks))[len(self._blocks) :]:
             block = layers.bind(self._context, number, module)

@@ -87,7 +87,7 @@ class PrefixPass:
             rotate(context, layers, self.rows)
             if not last:  # nothing reads the last block's output
                 for attention, mask in self._segments:
-                    attention.once(layers.attn, mask)
+                    attention.without_cudnn(layers.attn, mask)
                 feed_forward(context, layers, self.rows)
         return self._joint[1:3]
 
@@ -128,7 +128,7 @@ class TargetPass:
             run_block(context, block, self._shapes, before, attend, after)
 
 
-class Whole(NamedTuple):
+class FullSequence(NamedTuple):
     """The sequence as ComfyUI builds it."""
 
     x: Tensor
@@ -141,7 +141,7 @@ class Forward(NamedTuple):
 
     temb: Tensor
     modulation: Tensor  # [B + 1, 4, D] scales and gates; the last row is timestep zero, for the prefix
-    whole: Whole | None
+    whole: FullSequence | None
     prefix: PrefixPass | None
     target: TargetPass
     entry: Entry | None

@@ -6,23 +6,23 @@ from typing import Any
 from ...kernels.backend import Refusal
 from ..host import hooks, modules, prefix
 from ..host.layers import has_foreign_functions
-from ..host.patchers import is_repatched
+from ..host.patchers import is_patched_mid_run
 from ..host.types import Options
-from ..linear.decision import REPLACED
-from ..runtime.attention import PREFERENCE, head_count
+from ..linear.decision import FORWARD_REPLACED
+from ..runtime.attention import PREFERRED_ATTENTION, head_count
 from ..runtime.context import RunContext
 from ..runtime.fingerprint import fingerprint
 from ..runtime.placement import room_for_cache
 from .buffers import Call, working_memory
 from .layers import SingleBlock
 from .prefix_cache import Condition, Entry, PrefixCache
-from .prefix_coding import Coding
+from .prefix_codec import PrefixCodec
 
 FEATURE = "prefix_cache"
 IN_RAM = "Some or all of the prefix cache is in host memory, and is copied to the card ahead of its use."
 
 
-class Caching:
+class PrefixCaching:
     def __init__(self, context: RunContext) -> None:
         if not isinstance(context.state.prefix_cache, PrefixCache):
             context.state.prefix_cache = PrefixCache(context.device)
@@ -41,11 +41,11 @@ class Caching:
         if self._was_reset:  # by another pack, which has changed something that we cannot see
             self._was_reset, self._outlasts_run = False, False
             self._cache.clear()
-        if prefix.wishes(options)[0] == "off":
+        if prefix.cache_settings(options)[0] == "off":
             reason = "its device is set to off"
         elif hooks.block_replacements(options):
             reason = "a block replacement may change the prefix at every step"
-        elif is_repatched(self._context.patcher):
+        elif is_patched_mid_run(self._context.patcher):
             reason = "weights change during this run"
         elif not getattr(self._context.network, "prefix_cache_enabled", True):
             reason = "ComfyUI or another node pack has turned it off"
@@ -60,12 +60,12 @@ class Caching:
         return entry and self._noted(entry)
 
     def create(self, call: Call, blocks: Sequence[SingleBlock], rows: int) -> Entry | None:
-        context, (device, precision) = self._context, prefix.wishes(call.options)
+        context, (device, precision) = self._context, prefix.cache_settings(call.options)
         network, heads = context.network, head_count(context.network)
-        coding = Coding((2, len(call.x), rows, heads, network.inner_dim // heads), context.policy.dtype, precision)
+        codec = PrefixCodec((2, len(call.x), rows, heads, network.inner_dim // heads), context.policy.dtype, precision)
         working = working_memory(context, call.x, rows) + context.loras.buffer.size
         vram = None if device == "cpu" else room_for_cache(context.patcher, context.plan, working, device == "gpu")
-        entry = self._cache.create(_condition(call), self._key(call.options, blocks), coding, len(blocks), vram)
+        entry = self._cache.create(_condition(call), self._key(call.options, blocks), codec, len(blocks), vram)
         if isinstance(entry, Refusal):
             context.report.count(FEATURE, entry, len(blocks))
             return None
@@ -89,16 +89,16 @@ class Caching:
             not self._outlasts_run
             or isinstance(kind, Refusal)
             or hooks.ATTENTION_OVERRIDE in options
-            or not all(modules.is_plain(module, own) for module in embedders)
-            or any(linear.why_called is REPLACED for linear in linears)
+            or not all(modules.is_unmodified(module, own) for module in embedders)
+            or any(linear.why_own_forward is FORWARD_REPLACED for linear in linears)
             or any(has_foreign_functions(layer) for layer in layers if hasattr(layer, "bias_function"))
         ):
             return None
-        chosen = [getattr(modules.child(block.layers.attn, PREFERENCE), "function", None) for block in blocks]
+        chosen = [getattr(modules.child(block.layers.attn, PREFERRED_ATTENTION), "function", None) for block in blocks]
         attention = modules.helper_of(context.network, "optimized_attention"), *chosen
         self._fingerprint = self._fingerprint or fingerprint(layers)
         weights, layouts = (context.state.weights_key, self._fingerprint), [block.layout for block in blocks]
-        return weights, context.policy, prefix.wishes(options), kind, attention, *layouts
+        return weights, context.policy, prefix.cache_settings(options), kind, attention, *layouts
 
 
 def _condition(call: Call) -> Condition:

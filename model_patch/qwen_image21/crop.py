@@ -5,7 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from ..host import hooks
-from ..runtime.check import spread
+from ..runtime.check import evenly_spaced
 from ..runtime.products import in_16_bits
 from .buffers import Call
 from .layers import SingleBlock
@@ -18,10 +18,10 @@ REFERENCE_SIDE = 4
 
 def cropped(call: Call, first_block: SingleBlock, side: int = TARGET_SIDE) -> Call:
     tokens = call.context.shape[1]
-    text = call.context.index_select(1, spread(tokens, TEXT_ROWS, call.context.device))
+    text = call.context.index_select(1, evenly_spaced(tokens, TEXT_ROWS, call.context.device))
     references = call.ref_latents and [_corner(latent, REFERENCE_SIDE) for latent in call.ref_latents]
     slots = call.image_slots and [slot * text.shape[1] // max(tokens, 1) for slot in call.image_slots]
-    options = hooks.with_stand_ins(call.options)
+    options = hooks.with_probe_hooks(call.options)
     if hooks.block_replacements(options):
         options["patches_replace"] = {"dit": {("single_block", 0): partial(_like_a_controlnet, first_block)}}
     return Call(_corner(call.x, side), call.timesteps, text, references, slots, options)

@@ -15,14 +15,14 @@ from ...kernels.formats import Format, Quantized, Weight
 from ...kernels.gemm_8bit import gemm_8bit
 from ...kernels.residual_gate import Gated, residual_gate
 from ..host import int8, modules
-from ..host.prefetch import unrecorded
+from ..host.prefetch import malloc_graph_paused
 from ..host.sampling import stop_if_cancelled
 from ..host.types import Options
 from ..linear.decision import AS_STOCK, Decision
 from ..linear.formats.int8 import Int8
 from ..report.counters import BLOCK
 from ..runtime.context import RunContext
-from ..runtime.guard import must_pass
+from ..runtime.guard import must_propagate
 from .block import FP16_LARGEST
 from .layers import SingleBlock
 from .replacements import OTHER_ARGUMENTS
@@ -47,7 +47,7 @@ class ExactBlock:
         for linear in self._block.linears:
             if self._is_int8(linear, None):
                 yield linear.layer, partial(self._int8_product, linear)
-            elif not linear.why_called:
+            elif not linear.why_own_forward:
                 yield linear.layer, partial(self._product, linear)
 
     def _forward(
@@ -67,7 +67,7 @@ class ExactBlock:
             out: Tensor = type(block).forward(block, x, mod, pe, attn_fn, prefix_len, transformer_options or {})
             return out
         attention_scale, attention_gate, mlp_scale, mlp_gate, zero = mod
-        with unrecorded():
+        with malloc_graph_paused():
             normed = self._modulated_norm(block.img_norm1, x, attention_scale, prefix_len, zero)
             update = block.attn(normed, pe, attn_fn, prefix_len, transformer_options or {})
             self._add(x, update, attention_gate, prefix_len)
@@ -98,7 +98,7 @@ class ExactBlock:
     def _is_int8(self, linear: Decision, activation: str | None) -> bool:
         """Whether our int8 product can stand in for the layer's."""
         policy, layer = self._context.policy, linear.layer
-        known = linear.format == Int8(Format.ROTATED_INT8) and linear.why_called is AS_STOCK and layer.bias is None
+        known = linear.format == Int8(Format.ROTATED_INT8) and linear.why_own_forward is AS_STOCK and layer.bias is None
         if not (known and policy.card and int8.multiplies_in_8_bits(layer)):
             return False
         return has_stocks_bits(self._context.device, policy.dtype, layer.in_features, activation)
@@ -126,6 +126,6 @@ def has_stocks_bits(device: torch.device, dtype: torch.dtype, depth: int, activa
         gemm_8bit.native(tokens, weight, ours)
         return torch.equal(ours, int8.stock_product(x, weight, activation))
     except Exception as error:  # a comfy-kitchen without that CUDA code raises errors of several kinds
-        if must_pass(error):
+        if must_propagate(error):
             raise
         return False

@@ -46,7 +46,7 @@ class ExactRunner(BaseRunner):
 
     def _replaced(self, blocks: Sequence[SingleBlock], call: Call) -> overrides.Override:
         kind = self._option_kind(call)
-        return overrides.block_forwards(
+        return overrides.forwards_replaced(
             [pair for block in blocks for pair in ExactBlock(self._context, block, kind).forwards]
         )
 

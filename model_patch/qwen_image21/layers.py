@@ -9,11 +9,11 @@ from torch import nn
 from ...kernels.backend import Refusal
 from ...kernels.formats import Format
 from ..host import parts
-from ..host.modules import child, is_watched
+from ..host.modules import child, has_hooks
 from ..host.types import Layer, Transformer
 from ..linear.decision import Decision
 from ..linear.formats.protocol import Role
-from ..runtime.attention import PREFERENCE
+from ..runtime.attention import PREFERRED_ATTENTION
 from ..runtime.blocks import Block, Stage, bind_linears, find_layers, layer_name, unknown_parts
 from ..runtime.context import RunContext
 
@@ -24,7 +24,7 @@ PARTS: parts.Parts = {  # and the linear layers
     **dict.fromkeys(("img_norm1", "img_norm2"), parts.layer_norm),
     "attn": parts.attention,
     "attn.to_out": parts.sequence,
-    f"attn.{PREFERENCE}": None,
+    f"attn.{PREFERRED_ATTENTION}": None,
     "img_mlp": parts.own,
 }
 
@@ -70,11 +70,11 @@ def bind(context: RunContext, number: int, module: nn.Module) -> SingleBlock | R
     others = find_layers(module, OTHERS)
     if isinstance(others, Refusal):
         return others
-    if is_watched(module):  # our loop never calls the block, so its hooks would not run
+    if has_hooks(module):  # our loop never calls the block, so its hooks would not run
         return Refusal("another node pack has hooked the block", "Remove the node that hooks it.")
     attn, norm_q, norm_k, first, second = others
     block_roles = _block_roles(module)
-    linears = bind_linears(context, number, module, module.forward, block_roles, [child(attn, PREFERENCE)])
+    linears = bind_linears(context, number, module, module.forward, block_roles, [child(attn, PREFERRED_ATTENTION)])
     if isinstance(linears, Refusal):
         return linears
     if refusal := unknown_parts(context, module, {**PARTS, **dict.fromkeys(block_roles)}, [(norm_q, norm_k)]):

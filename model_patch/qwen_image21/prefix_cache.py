@@ -9,16 +9,16 @@ from torch import Tensor
 
 from ...kernels.backend import Refusal
 from ..host.memory import free_ram
-from .prefix_coding import Coding
+from .prefix_codec import PrefixCodec
 from .prefix_store import SLOTS, PrefixStore
 
-MOST_CONDITIONS = 8
+MAX_CONDITIONS = 8
 SPARE_RAM = 2 * 2**30
 NO_ROOM = Refusal(
     "the prefix fits in neither VRAM nor host memory, and is recomputed at every step",
     "Use fewer or smaller references, or int8 in Qwen Image 2.1 Cache.",
 )
-TOO_MANY = Refusal(f"the run has more than {MOST_CONDITIONS} different conditions, and the later ones are recomputed")
+TOO_MANY = Refusal(f"the run has more than {MAX_CONDITIONS} different conditions, and the later ones are recomputed")
 
 
 class Condition(NamedTuple):
@@ -37,24 +37,24 @@ class Condition(NamedTuple):
 class Entry:
     """One condition's prefix. `key` is all else that it depends on, or None if that is unknown, and it is not kept."""
 
-    def __init__(self, store: PrefixStore, coding: Coding, condition: Condition, key: Hashable) -> None:
-        self.store, self._coding, self.key = store, coding, key
+    def __init__(self, store: PrefixStore, codec: PrefixCodec, condition: Condition, key: Hashable) -> None:
+        self.store, self._codec, self.key = store, codec, key
         self._condition = condition._replace(tensors=[x.clone() for x in condition.tensors])
         self.table: Tensor | None = None  # the target's RoPE table; set once every block is in
 
     @property
     def rows(self) -> int:
-        return self._coding.shape[2]
+        return self._codec.shape[2]
 
     def serves(self, condition: Condition) -> bool:
         return self.table is not None and self._condition.matches(condition)
 
     def put(self, block: int, keys_values: Tensor) -> Tensor:
         """Takes [2, B, P, D], and returns what `get` will, so that a quantised cache serves all steps alike."""
-        return self._coding.decode(self.store.write(block, partial(self._coding.encode, keys_values)))
+        return self._codec.decode(self.store.write(block, partial(self._codec.encode, keys_values)))
 
     def get(self, block: int) -> Tensor:
-        return self._coding.decode(self.store.read(block))
+        return self._codec.decode(self.store.read(block))
 
 
 class PrefixCache:
@@ -79,23 +79,23 @@ class PrefixCache:
         return None
 
     def create(
-        self, condition: Condition, key: Hashable, coding: Coding, blocks: int, vram: int | None
+        self, condition: Condition, key: Hashable, codec: PrefixCodec, blocks: int, vram: int | None
     ) -> Entry | Refusal:
         """`vram` is what the model can spare of all that ComfyUI counts as free. The rest, or all, goes to RAM.
 
         Conditions come in the same order in each run, so the first kept entry is the one that this replaces.
         """
-        if len(self._in_use) >= MOST_CONDITIONS:
+        if len(self._in_use) >= MAX_CONDITIONS:
             return TOO_MANY
         store = self._kept.pop(0).store if self._kept else PrefixStore(self._device)
         taken = sum(entry.store.card.evictable for entry in self._in_use) - store.card.unevictable
-        fit = 0 if vram is None else (vram - taken) // max(coding.size, 1)
+        fit = 0 if vram is None else (vram - taken) // max(codec.size, 1)
         in_ram = 0 if fit >= blocks else min(blocks - fit + SLOTS, blocks)
-        if in_ram and in_ram * coding.size - store.ram_size > max(free_ram() - SPARE_RAM, 0):
+        if in_ram and in_ram * codec.size - store.ram_size > max(free_ram() - SPARE_RAM, 0):
             store.clear()
             return NO_ROOM
-        self._in_use.append(entry := Entry(store, coding, condition, key))
-        store.allocate(blocks, coding.size, in_ram)
+        self._in_use.append(entry := Entry(store, codec, condition, key))
+        store.allocate(blocks, codec.size, in_ram)
         return entry
 
     def finish(self) -> None:

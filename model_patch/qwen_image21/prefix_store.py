@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.operation import round_up
-from ..graphs.retained import Retained
+from ..graphs.retained import RetainedTensors
 from ..host import memory
 
 SLOTS = 2  # on the card, for the blocks in RAM: one is read while the other fills
@@ -27,7 +27,7 @@ class PrefixStore:
     """It lasts from run to run, and reuses its memory for another prefix."""
 
     def __init__(self, device: torch.device) -> None:
-        self.card = Retained(device)
+        self.card = RetainedTensors(device)
         self._device, self._streams = device, torch.cuda if device.type == "cuda" else torch.cpu
         self._stream: Any = None
         self._on_card: dict[int, Tensor] = {}

@@ -15,16 +15,16 @@ from ..host.interception import weights_hidden
 from ..host.sampling import stop_if_cancelled
 from ..host.types import Executor, Transformer
 from ..host.version import missing_from
-from ..linear.apply import why_called
+from ..linear.apply import why_own_forward
 from ..report.counters import BLOCK, STREAMED_BYTES
 from ..runtime import check, products
 from ..runtime.blocks import on_card
 from ..runtime.context import RunContext
 from ..runtime.guard import guarded
-from ..runtime.speedup import MOST_ROWS, Race, Stopwatch
+from ..runtime.speedup import MAX_ROWS, Benchmark, Stopwatch
 from .base_runner import CHECKED_BLOCKS, BaseRunner
-from .buffers import Call, Forward, PrefixPass, TargetPass, Whole
-from .caching import Caching
+from .buffers import Call, Forward, FullSequence, PrefixPass, TargetPass
+from .caching import PrefixCaching
 from .crop import cropped
 from .layers import SingleBlock
 from .replacements import ReplacedBlocks
@@ -36,7 +36,7 @@ HELPERS = ("block_causal_attention", "prefix_cached_attention", "_modulated_norm
 class SingleStream(BaseRunner):
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
-        self._caching, self._stopwatch = Caching(context), Stopwatch(context)
+        self._caching, self._stopwatch = PrefixCaching(context), Stopwatch(context)
         self._overrides = ExitStack()
         self._overrides.enter_context(overrides.on_prefix_reset(self._network, self._caching.reset))
         context.imply_int8_attention()
@@ -46,7 +46,7 @@ class SingleStream(BaseRunner):
         self._caching.finish()
 
     def forward(self, executor: Executor[Transformer], *args: Any, **kwargs: Any) -> Tensor:
-        with prefetch.unrecorded():
+        with prefetch.malloc_graph_paused():
             refusal = self._refusal(args, kwargs) or self._check(Call(*args), partial(executor, **kwargs))
             outcome = refusal or self._attempt(Call(*args))
         if not isinstance(outcome, Refusal):
@@ -58,7 +58,7 @@ class SingleStream(BaseRunner):
 
     def _own_refusal(self, call: Call) -> Refusal | None:
         network = self._network
-        if not (modules.is_own_method(network, "build_sequence") and modules.is_plain(network.pe_embedder)):
+        if not (modules.is_own_method(network, "build_sequence") and modules.is_unmodified(network.pe_embedder)):
             return Refusal("another node pack sets the positions, which may then change at every step", modules.UNPATCH)
         changed = modules.replaced_in(self._source, *HELPERS) or hooks.hook_refusal(call.options, [hooks.REPLACEMENTS])
         return missing_from(self._source, "optimized_attention") or changed
@@ -80,19 +80,19 @@ class SingleStream(BaseRunner):
             return self._check(call, stock)
         if refusal is None and self._stopwatch.is_due(launches, call.x[:, 0].numel()):
             with overrides.first_blocks_only(self._network, len(blocks)):
-                self._stopwatch.time(linears, partial(self._race, call, blocks, stock))
+                self._stopwatch.time(linears, partial(self._benchmark, call, blocks, stock))
         return refusal
 
-    def _race(self, whole: Call, blocks: list[SingleBlock], stock: partial[Tensor]) -> Race:
+    def _benchmark(self, whole: Call, blocks: list[SingleBlock], stock: partial[Tensor]) -> Benchmark:
         """Whole forwards through the first blocks. The prefix is cut short, as the cache spares it from later steps."""
-        call = cropped(whole, blocks[0], max(math.isqrt(MOST_ROWS // len(whole.x)), 1))
-        return Race(partial(self._on_a_copy, call, blocks), partial(self._uncached, stock, call))
+        call = cropped(whole, blocks[0], max(math.isqrt(MAX_ROWS // len(whole.x)), 1))
+        return Benchmark(partial(self._on_a_copy, call, blocks), partial(self._uncached, stock, call))
 
     def _trial(self, whole: Call, blocks: list[SingleBlock], stock: partial[Tensor]) -> check.Trial:
         """Attention is compared in the first block, where both sides have the same input."""
         context, call = self._context, cropped(whole, blocks[0])
-        if not any(why_called(block.linears) for block in blocks):  # another pack's code must not see that rubbish
-            with compiling.in_place_of_launches(context.device):
+        if not any(why_own_forward(block.linears) for block in blocks):  # another pack's code must not see that rubbish
+            with compiling.compile_only(context.device):
                 self._on_a_copy(call, blocks)
 
         def ours() -> check.Outputs:
@@ -130,7 +130,7 @@ class SingleStream(BaseRunner):
             target, table, length = network.img_in(x.flatten(2).transpose(1, 2)), entry.table, entry.rows
         else:
             references, slots = list(call.ref_latents or ()), list(call.image_slots or ())
-            whole = Whole(*network.build_sequence(x, call.context, references, slots))
+            whole = FullSequence(*network.build_sequence(x, call.context, references, slots))
             length = whole.x.shape[1] - x.shape[2] * x.shape[3]
             target, table = whole.x[:, length:], whole.table[:, length:]
             entry = self._caching.create(call, self._blocks, length) if caches else None

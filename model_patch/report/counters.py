@@ -82,7 +82,7 @@ class Report:
             self.count(feature, refusal, calls)
 
     @contextmanager
-    def withheld(self) -> Iterator[Tally]:
+    def deferred(self) -> Iterator[Tally]:
         """What is counted inside goes into the yielded tally, and raises no alarm until that is passed to `add`."""
         saved = self._tally, self._on_fallback
         self._tally, self._on_fallback = Counter(), None

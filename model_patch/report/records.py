@@ -8,10 +8,10 @@ import itertools
 import json
 from typing import Any, NamedTuple
 
-from ..host.prompt import ANY_TYPE, Prompt, caller, tell_client
+from ..host.prompt import ANY_TYPE, Prompt, running_node, tell_client
 from ..host.types import Patcher
 from ..settings import KEY
-from .recent import Recent
+from .lru_cache import LruCache
 
 Status = dict[str, Any]
 EVENT = f"{KEY}.run"
@@ -51,19 +51,19 @@ class Unrecorded(NamedTuple):
     mode: str
 
 
-class UntoldError(Exception):
+class UnknownSamplerError(Exception):
     """Why it cannot be told which sampler made a latent."""
 
 
-_finished = Recent[tuple[str, int], Record]()  # by signature and list item
-_by_prompt = Recent[str, dict[str, Record]]()  # and by node; also those that stopped
-_switched = Recent[str, dict[str, str]]()  # by prompt and output node: the switch's statuses, as JSON
-_modes = Recent[str, str]()  # by the signature of the node that gave it
+_finished = LruCache[tuple[str, int], Record]()  # by signature and list item
+_by_prompt = LruCache[str, dict[str, Record]]()  # and by node; also those that stopped
+_switched = LruCache[str, dict[str, str]]()  # by prompt and output node: the switch's statuses, as JSON
+_modes = LruCache[str, str]()  # by the signature of the node that gave it
 
 
-def sign(model: Patcher, mode: str) -> None:
+def record_origin(model: Patcher, mode: str) -> None:
     """Marks the running node as the one that gave this MODEL its mode."""
-    origin = _running_node()
+    origin = _origin()
     model.set_attachments(ORIGIN, origin)
     if origin:
         _modes.put(origin.signature, mode)
@@ -71,7 +71,7 @@ def sign(model: Patcher, mode: str) -> None:
 
 def record(model: Patcher, status: Status) -> None:
     """Files a run under the running node. The client is told too, as Speed Mode has long since returned."""
-    if (here := caller()) is None:
+    if (here := running_node()) is None:
         return
     prompt, run = here.prompt, Record(model.get_attachment(ORIGIN), json.dumps(status))
     nodes = list(prompt.with_parents(here.node))
@@ -85,8 +85,8 @@ def record(model: Patcher, status: Status) -> None:
 
 def record_refusal(status: Status) -> None:
     """For a MODEL that the running node could give no mode. No wrapper will see its runs, so this stands for them."""
-    if here := caller():
-        _finished.put((here.prompt.signature(here.node), here.item), Record(_running_node(), json.dumps(status)))
+    if here := running_node():
+        _finished.put((here.prompt.signature(here.node), here.item), Record(_origin(), json.dumps(status)))
 
 
 def record_switched(prompt_id: str, output: str, statuses: list[Status]) -> None:
@@ -140,8 +140,8 @@ def mode_given_by(prompt: Prompt, node: str) -> str | None:
 
 def run_behind(latent_input: str) -> Status | Unrecorded:
     """Follows an input of the running node back to the nearest sampler."""
-    if (here := caller()) is None:
-        raise UntoldError("this ComfyUI does not say which node is running")
+    if (here := running_node()) is None:
+        raise UnknownSamplerError("this ComfyUI does not say which node is running")
     prompt, node = here.prompt, here.prompt.sources(here.node).get(latent_input)
     while node is not None:
         if found := finished_run(prompt, node, here.item):
@@ -149,7 +149,7 @@ def run_behind(latent_input: str) -> Status | Unrecorded:
         if is_sampler(prompt, node):
             return _unrecorded(prompt, node)
         node = _latent_source(prompt, node)
-    raise UntoldError("no sampler leads to the latent")
+    raise UnknownSamplerError("no sampler leads to the latent")
 
 
 def is_sampler(prompt: Prompt, node: str) -> bool:
@@ -172,8 +172,8 @@ def _model_source(prompt: Prompt, node: str) -> str | None:
     return models[0] if len(models) == 1 else None
 
 
-def _running_node() -> Origin | None:
-    here = caller()
+def _origin() -> Origin | None:
+    here = running_node()
     return None if here is None else Origin(here.prompt.signature(here.node), here.prompt.class_name(here.node))
 
 
@@ -183,7 +183,7 @@ def _unrecorded(prompt: Prompt, sampler: str) -> Unrecorded:
     if takes_no_step(prompt, sampler):
         return Unrecorded(sampled=False, mode=mode or "off")
     if mode:
-        raise UntoldError("its sampler left no record, and may have had no step to take")
+        raise UnknownSamplerError("its sampler left no record, and may have had no step to take")
     return Unrecorded(sampled=True, mode="off")
 
 
@@ -191,12 +191,12 @@ def _latent_source(prompt: Prompt, node: str) -> str | None:
     """Where a node that cannot have sampled got its latent, or else its sampled picture."""
     links = {(source, prompt.input_type(node, name)) for name, source in prompt.used_sources(node).items()}
     if {kind for _, kind in links} - MODEL_FREE - ANY_TYPE - {"LATENT"}:
-        raise UntoldError(f"the node {prompt.class_name(node)} may have sampled in a way of its own")
+        raise UnknownSamplerError(f"the node {prompt.class_name(node)} may have sampled in a way of its own")
     sources = {source for source, kind in links if kind not in MODEL_FREE} or {
         source
         for source, kind in links
         if kind == "IMAGE" and any(is_sampler(prompt, each) for each in prompt.used_by([source]))
     }
     if len(sources) > 1:
-        raise UntoldError(f"the node {prompt.class_name(node)} takes several latents")
+        raise UnknownSamplerError(f"the node {prompt.class_name(node)} takes several latents")
     return next(iter(sources), None)

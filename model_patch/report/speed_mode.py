@@ -9,7 +9,7 @@ from . import records, verdict
 Status = dict[str, Any]
 
 
-def lines(prompt: Prompt, reached: Iterable[str], completed: bool) -> dict[str, Status]:
+def statuses(prompt: Prompt, reached: Iterable[str], completed: bool) -> dict[str, Status]:
     """`reached` are nodes that have their results. A prompt that stopped may have nothing to say of a Speed Mode."""
     used = prompt.used_by(reached)
     made = records.runs_in(prompt.id)

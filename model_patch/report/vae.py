@@ -12,17 +12,17 @@ from typing import Any
 
 from ...kernels.backend import Refusal
 from .. import totals
-from ..host.prompt import Caller, caller
+from ..host.prompt import RunningNode, running_node
 from . import features
 from .counters import Report, Tally
-from .recent import Recent
+from .lru_cache import LruCache
 
 LOG = logging.getLogger(__name__)
 DECODED, ENCODED, REMEMBERED = COUNTERS = "decoded", "encoded", "remembered"
 STOCK = "stock"  # a call on stock's network; without a refusal, precision exact asked for that
 NOTHING_TO_SAVE = "precision exact runs stock's layers, and no picture came a second time"
 
-_tallies = Recent[str, tuple[str, Tally]]()  # by signature, with the prompt's id
+_tallies = LruCache[str, tuple[str, Tally]]()  # by signature, with the prompt's id
 _logged: set[Refusal] = set()
 
 
@@ -33,7 +33,7 @@ def counting() -> Iterator[Report]:
     yield report
     if any(refusal for _, refusal in report.tally):
         totals.count_fallback("vae")
-    if here := caller():
+    if here := running_node():
         signature = here.prompt.signature(here.node)
         prompt_id, earlier = _tallies.get(signature) or (None, Counter())
         total = report.tally + (earlier if prompt_id == here.prompt.id else Counter())
@@ -46,9 +46,9 @@ def _log_once(_: str, refusal: Refusal) -> None:
         LOG.warning("Qwen Fast: the VAE fell back: %s. %s", refusal.reason, refusal.fix or "")
 
 
-def upstream_row(here: Caller | None = None) -> dict[str, Any] | None:
+def upstream_row(here: RunningNode | None = None) -> dict[str, Any] | None:
     """For that node, or the running one. None if no Qwen Fast VAE had a part in its inputs."""
-    here, total = here or caller(), Tally()
+    here, total = here or running_node(), Tally()
     for signature in sorted(set(map(here.prompt.signature, here.prompt.used_by([here.node]))) if here else ()):
         if found := _tallies.get(signature):
             total += found[1]

@@ -8,14 +8,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...kernels.attention import attention
 from ...kernels.backend import Refusal
-from ..host.attention import is_known_to_keep_nothing
+from ..host.attention import keeps_no_inputs
 from ..host.hooks import ATTENTION_OVERRIDE, user_chose_attention
 from ..host.modules import child, layer_at
 from ..host.types import Options, Transformer
 from .context import RunContext
 
-MOST_UNPLANNED = 9000**2  # queries times keys; beyond this, one forward on our kernel loses more than planning takes
-PREFERENCE = "comfy_attention"  # in newer ComfyUIs, the part of an attention module that may name a back end
+MAX_UNPLANNED = 9000**2  # queries times keys; beyond this, one forward on our kernel loses more than planning takes
+PREFERRED_ATTENTION = "comfy_attention"  # in newer ComfyUIs, the part of an attention module that may name a back end
 MASKED = Refusal("the prompt has a mask, and attention under one stays in 16 bits")
 
 
@@ -50,10 +50,10 @@ class Attention:
         self._planning_forward = planning_forward
         self.chosen_by_user = user_chose_attention(stock, options)
         # Sage may sum strided keys in another order, so mode exact keeps to stock's layout.
-        self._reads_in_place = not context.policy.stock_arithmetic and is_known_to_keep_nothing(stock, options)
+        self._reads_in_place = not context.policy.stock_arithmetic and keeps_no_inputs(stock, options)
 
     def __call__(self, module: nn.Module, last_block: bool, mask: Tensor | None = None) -> None:
-        context, preferred = self._context, getattr(child(module, PREFERENCE), "function", None)
+        context, preferred = self._context, getattr(child(module, PREFERRED_ATTENTION), "function", None)
         if self._in_8_bits(mask, preferred is not None):
             return
         if self.chosen_by_user or preferred or mask is not None or context.report.is_off("attention"):
@@ -61,10 +61,10 @@ class Attention:
         else:
             self._on_cudnn(last_block)
 
-    def once(self, module: nn.Module, mask: Tensor | None) -> None:
+    def without_cudnn(self, module: nn.Module, mask: Tensor | None) -> None:
         """In 16 bits, for a shape that is not met often enough to repay cuDNN's planning."""
         context, card = self._context, self._context.policy.card
-        chosen = self.chosen_by_user or getattr(child(module, PREFERENCE), "function", None)
+        chosen = self.chosen_by_user or getattr(child(module, PREFERRED_ATTENTION), "function", None)
         operands = (self._q, self._k, self._v, self._heads, self._out)
         if chosen or card is None:
             self.as_stock(module, mask)
@@ -76,7 +76,7 @@ class Attention:
             self.as_stock(module)
 
     def go_straight_to_cudnn(self) -> None:
-        self._context.attended[self._shape] = self._planning_forward
+        self._context.forwards_by_shape[self._shape] = self._planning_forward
 
     def _in_8_bits(self, mask: Tensor | None, file_has_chosen: bool) -> bool:
         """Whether it ran. The switch is for one MODEL, so it goes before the flags. The mode alone does not."""
@@ -101,16 +101,18 @@ class Attention:
         compute. This holds whether or not a plan is cached, so the result never depends on earlier prompts.
         """
         context, card = self._context, self._context.policy.card
-        context.attended[self._shape] += last_block
-        if self._q.shape[1] * self._k.shape[1] > MOST_UNPLANNED or not (card and card.hopper):
+        context.forwards_by_shape[self._shape] += last_block
+        if self._q.shape[1] * self._k.shape[1] > MAX_UNPLANNED or not (card and card.hopper):
             self.go_straight_to_cudnn()
         operands = (self._q, self._k, self._v, self._heads, self._out)
-        if context.attended[self._shape] >= self._planning_forward or not context.ops.attempt(attention, *operands):
+        if context.forwards_by_shape[self._shape] >= self._planning_forward or not context.ops.attempt(
+            attention, *operands
+        ):
             self._out_by_head.copy_(on_cudnn(*self._by_head))
             context.report.count("attention")
 
     def as_stock(self, module: nn.Module, mask: Tensor | None = None, in_place: bool = False) -> None:
-        preferred, operands = child(module, PREFERENCE), self._by_head
+        preferred, operands = child(module, PREFERRED_ATTENTION), self._by_head
         arguments = {"transformer_options": self._options} | (
             {} if preferred is None else {"preferred_attention": preferred}
         )

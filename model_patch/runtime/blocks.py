@@ -11,12 +11,12 @@ from torch import nn
 from ...kernels.backend import Refusal
 from ..graphs.store import Outcome
 from ..host.modules import UNPATCH, layer_at, source_of, structure_refusal
-from ..host.parts import Model, Parts, parts_refusal
+from ..host.parts import BlockSpec, Parts, parts_refusal
 from ..host.patchers import swapped_names
-from ..host.residency import Pinned, Source
+from ..host.residency import Pinned, WeightSource
 from ..host.types import Layer
 from ..host.version import UPDATE
-from ..linear.apply import why_called
+from ..linear.apply import why_own_forward
 from ..linear.decision import AS_STOCK, Decision
 from ..linear.formats.protocol import Role
 from ..linear.slots import can_use_a_slot
@@ -33,15 +33,17 @@ class Stage(NamedTuple):
     """The weights that one graph reads."""
 
     linears: Sequence[Decision]
-    sources: list[Source]
-    why_called: Refusal | None  # code that is not ours cannot be captured
+    sources: list[WeightSource]
+    why_own_forward: Refusal | None  # code that is not ours cannot be captured
 
     @classmethod
     def of(cls, linears: Sequence[Decision], norms: Sequence[Layer] = ()) -> "Stage":
-        return cls(linears, [*(linear.source for linear in linears), *map(Source, norms)], why_called(linears))
+        return cls(
+            linears, [*(linear.source for linear in linears), *map(WeightSource, norms)], why_own_forward(linears)
+        )
 
     @property
-    def norms(self) -> list[Source]:
+    def norms(self) -> list[WeightSource]:
         return self.sources[len(self.linears) :]
 
 
@@ -67,14 +69,14 @@ class Block(Generic[Layers]):
     ) -> "Block[Layers]":
         """`constants` are the numbers that the kernels take from the modules, and that a graph would freeze."""
         layout = (constants, *(linear.layout for linear in (*before.linears, *after.linears)))
-        return cls(number, module, layers, before, after, context.state.number_layout(layout))
+        return cls(number, module, layers, before, after, context.state.layout_id(layout))
 
     @cached_property
     def linears(self) -> list[Decision]:
         return [*self.before.linears, *self.after.linears]
 
     @cached_property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[WeightSource]:
         return [*self.before.sources, *self.after.sources]
 
 
@@ -99,7 +101,7 @@ def unknown_parts(
     """`head_norms` are the pairs for Q and K, which one launch serves."""
     network = context.network
     shape = (network.inner_dim, head_count(network))
-    model = Model(source_of(network).__name__, *shape, context.device, context.policy.dtype)
+    model = BlockSpec(source_of(network).__name__, *shape, context.device, context.policy.dtype)
     return parts_refusal(module, parts, model) or next((TWO_EPSILONS for q, k in head_norms if q.eps != k.eps), None)
 
 
@@ -194,7 +196,7 @@ def run_block(
 
 
 def run_stage(context: RunContext, key: Hashable, stage: Stage, work: Callable[[], None]) -> Outcome:
-    refusal = context.why_no_graphs or stage.why_called
+    refusal = context.why_no_graphs or stage.why_own_forward
     if refusal or context.is_checking or not context.uses_graphs:
         work()
         return Outcome(refusal=refusal)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...kernels.backend import Refusal
 from ..host import overrides
-from ..host.prefetch import unrecorded
+from ..host.prefetch import malloc_graph_paused
 from ..host.types import Layer
 from ..host.version import UPDATE
 from ..linear.decision import Decision
@@ -51,7 +51,7 @@ LIMITS = Distances(0.03, 0.05)
 LIMITS_8_BIT_ATTENTION = Distances(0.03, 0.15)
 LIMITS_ROUNDED_PATCH = Distances(0.2, 0.25)  # for an 8-bit encoder with a LoRA, whose products are not recorded
 LARGEST_COPIED_OPTION = 2**20  # bytes; another pack may keep gigabytes there
-DEEPEST_COPY = 4
+MAX_COPY_DEPTH = 4
 CHANGED_INPUTS = Refusal(
     "the first-use check found that stock's block writes into inputs that all blocks share", UPDATE
 )
@@ -59,7 +59,7 @@ OTHER_SHAPES = Refusal("the first-use check found that stock's output has anothe
 OTHER_BITS = Refusal("the first-use check found bits that differ from stock's", UPDATE)
 
 
-def spread(rows: int, most: int, device: torch.device) -> Tensor:
+def evenly_spaced(rows: int, most: int, device: torch.device) -> Tensor:
     """The indices of at most that many rows, evenly apart, from the first to the last."""
     count = min(rows, most)
     return torch.arange(count, device=device) * (rows - 1) // max(count - 1, 1)
@@ -67,7 +67,7 @@ def spread(rows: int, most: int, device: torch.device) -> Tensor:
 
 def copied(call: Call) -> Call:
     """A named tuple of arguments, for one run of code that may write into any of them."""
-    return type(call)(*(_copy(argument, DEEPEST_COPY, isinstance(argument, dict)) for argument in call))
+    return type(call)(*(_copy(argument, MAX_COPY_DEPTH, isinstance(argument, dict)) for argument in call))
 
 
 def _copy(value: Any, depth: int, is_option: bool) -> Any:
@@ -86,10 +86,10 @@ def inputs_of(layers: Sequence[Layer]) -> Iterator[list[list[Tensor]]]:
     seen: dict[Layer, list[Tensor]] = {layer: [] for layer in layers}
 
     def keep(layer: Layer, args: tuple[Tensor, ...]) -> None:
-        with unrecorded():
+        with malloc_graph_paused():
             seen[layer].append(args[0].clone())
 
-    with overrides.inputs_shown(layers, keep):
+    with overrides.inputs_observed(layers, keep):
         yield [seen[layer] for layer in layers]
 
 
@@ -98,22 +98,25 @@ def first_use(
 ) -> Refusal | None:
     """Records the verdict under `key`, unless stock gives nothing to judge by. It overwrites the arena's contents."""
     with context.checking():
-        return guarded(context, "the first-use check", lambda: _hold(context, key, linears, trial()))
+        return guarded(context, "the first-use check", lambda: _compare(context, key, linears, trial()))
 
 
-def _hold(context: RunContext, key: Hashable, linears: Sequence[Decision], trial: Trial) -> Refusal | None:
+def _compare(context: RunContext, key: Hashable, linears: Sequence[Decision], trial: Trial) -> Refusal | None:
     for _ in range(2):  # a LoRA on an 8-bit layer is rounded only after the call that loads it
         ours = guarded(context, "the fast block", trial.ours)
         recording = None if isinstance(ours, Refusal) else ours.recording
-        limits = _limits(context, linears, in_step=recording is not None)
-        with products.in_16_bits(linears), products.followed(recording, trial.after_attention, limits) as on_the_way:
+        limits = _limits(context, linears, teacher_forced=recording is not None)
+        with (
+            products.in_16_bits(linears),
+            products.teacher_forcing(recording, trial.after_attention, limits) as layer_differences,
+        ):
             stock = trial.stock()
         if isinstance(ours, Refusal):
             refusal: Refusal | None = ours
             break
         if not all(bool(x.isfinite().all()) for x in stock.streams):
             return None
-        refusal = _verdict(ours, stock=stock, given=trial.given, limits=limits, on_the_way=on_the_way)
+        refusal = _verdict(ours, stock=stock, given=trial.given, limits=limits, layer_differences=layer_differences)
         if refusal is None:
             break
     if refusal and context.attends_in_8_bits:
@@ -122,10 +125,10 @@ def _hold(context: RunContext, key: Hashable, linears: Sequence[Decision], trial
     return refusal
 
 
-def _limits(context: RunContext, linears: Sequence[Decision], in_step: bool) -> Distances | None:
+def _limits(context: RunContext, linears: Sequence[Decision], teacher_forced: bool) -> Distances | None:
     if context.policy.mode == "exact":
         return None
-    if not in_step and any(linear.rounds_to_8_bits for linear in linears):
+    if not teacher_forced and any(linear.rounds_to_8_bits for linear in linears):
         return LIMITS_ROUNDED_PATCH
     return LIMITS_8_BIT_ATTENTION if context.attends_in_8_bits else LIMITS
 
@@ -135,7 +138,7 @@ def _verdict(
     stock: Outputs,
     given: Callable[[], Sequence[Tensor]],
     limits: Distances | None,
-    on_the_way: Sequence[Difference],
+    layer_differences: Sequence[Difference],
 ) -> Refusal | None:
     """Without `limits`, the bits must be the same."""
     mine, theirs = [*ours.streams, *ours.attention], [*stock.streams, *stock.attention]
@@ -146,7 +149,7 @@ def _verdict(
     if limits is None:
         return None if all(map(torch.equal, mine, theirs)) else OTHER_BITS
     at_the_end = map(Difference, ("the block", "attention"), distances(ours, stock, given()), limits)
-    for place, found, limit in [*at_the_end, *on_the_way]:
+    for place, found, limit in [*at_the_end, *layer_differences]:
         if not found <= limit:  # written so that NaN fails
             return Refusal(f"the first-use check found a difference of {found:.1%} from stock in {place}", UPDATE)
     return None

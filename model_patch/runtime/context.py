@@ -44,7 +44,9 @@ class RunContext:
         self.ops = Dispatcher(report, dict.fromkeys(features.TRITON, no_kernels) if no_kernels else state.broken)
         self.linears = Linears(self.ops, report, self.arena, state.slots, self.policy.stock_arithmetic)
         self.why_no_graphs = vendor_refusal(self.device) or (SEVERAL_CARDS if several_cards else None)
-        self.attended: Counter[Hashable] = Counter()  # the forwards that attention has been through, by its shape
+        self.forwards_by_shape: Counter[Hashable] = (
+            Counter()
+        )  # the forwards that attention has been through, by its shape
         self.is_checking = False
         self.pinned: Pinned | None = None  # the weights of the block that runs now
 
@@ -82,20 +84,20 @@ class RunContext:
     def decision(self, name: str, layer: Layer, role: Role) -> Decision:
         decision = self.plan.decision(self.patcher, name, layer, role)
         if self.loader and decision.copy is None and role is not Role.MODULATION:
-            self.loader.bring_back(layer)  # a hook may have come since its copy was planned
+            self.loader.allow_on_card(layer)  # a hook may have come since its copy was planned
         lora = self.loras.factors(name, decision)
         return decision if lora is None else decision.with_lora(lora)
 
     @contextmanager
     def checking(self) -> Iterator[None]:
         """What runs inside is neither counted nor captured, and has no bearing on what follows."""
-        saved = self.is_checking, self.attended
-        self.is_checking, self.attended = True, self.attended.copy()
+        saved = self.is_checking, self.forwards_by_shape
+        self.is_checking, self.forwards_by_shape = True, self.forwards_by_shape.copy()
         try:
-            with self.report.withheld():
+            with self.report.deferred():
                 yield
         finally:
-            self.is_checking, self.attended = saved
+            self.is_checking, self.forwards_by_shape = saved
 
     def has_room_to_allocate(self) -> bool:
         return torch.cuda.mem_get_info(self.device)[0] > 2 * self.arena.size + 2**30

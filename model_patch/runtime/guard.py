@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ...kernels.backend import Refusal, is_out_of_memory
-from ..host.prefetch import released_on_error
+from ..host.prefetch import fetches_undone_on_error
 from ..host.sampling import is_cancel
 from ..host.version import UPDATE
 from .context import RunContext
@@ -12,7 +12,7 @@ from .context import RunContext
 Result = TypeVar("Result")
 
 
-def must_pass(error: Exception) -> bool:
+def must_propagate(error: Exception) -> bool:
     """ComfyUI has its own answers to these, and a fallback would hide them."""
     return is_out_of_memory(error) or is_cancel(error)
 
@@ -20,10 +20,10 @@ def must_pass(error: Exception) -> bool:
 def guarded(context: RunContext, what: str, work: Callable[[], Result]) -> Result | Refusal:
     """What `work` counts is passed on only if it succeeds, and only then, so the error of `strict` is never caught."""
     try:
-        with context.report.withheld() as tally, released_on_error(context.patcher.model):
+        with context.report.deferred() as tally, fetches_undone_on_error(context.patcher.model):
             result = work()
     except Exception as error:
-        if must_pass(error):
+        if must_propagate(error):
             raise
         return Refusal(f"{what} failed ({error!r})", UPDATE)
     if not isinstance(result, Refusal):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from ..host import memory
 from ..host.loader import Placement
-from ..host.patchers import is_placed_by_another_pack, is_repatched
+from ..host.patchers import is_patched_mid_run, is_placed_by_another_pack
 from ..host.prompt import uses_only_fast_vaes
 from ..host.types import Layer, Patcher
 from ..linear.decision import Decision
@@ -21,7 +21,7 @@ USUAL_ENCODER = 9 * GIB  # it may not have run yet, but it will as soon as the p
 
 
 def place(patcher: Patcher, plan: Plan) -> Placement:
-    if plan.policy.stock_arithmetic or is_repatched(patcher) or is_placed_by_another_pack(patcher):
+    if plan.policy.stock_arithmetic or is_patched_mid_run(patcher) or is_placed_by_another_pack(patcher):
         return Placement()
     if not patcher.is_dynamic():
         return _place_movable(patcher, plan)
@@ -43,7 +43,7 @@ def room_for_cache(patcher: Patcher, plan: Plan, working: int, before_weights: b
     The encoder and the VAE are idle meanwhile, and make way.
     """
     weights = _weights(patcher, plan) if patcher.is_dynamic() and not before_weights else 0
-    return memory.obtainable(patcher) - weights - working - MARGIN
+    return memory.reclaimable_vram(patcher) - weights - working - MARGIN
 
 
 def _weights(patcher: Patcher, plan: Plan) -> int:
@@ -56,7 +56,7 @@ def _place_movable(patcher: Patcher, plan: Plan) -> Placement:
     movable = {
         name: decision
         for name, decision in plan.decisions.items()
-        if decision.format and decision.size and decision.format.moves_freely(patcher, name)
+        if decision.format and decision.size and decision.format.is_same_offloaded(patcher, name)
     }
     modulation = [decision for decision in movable.values() if decision.role is Role.MODULATION]
     if not movable or _workflow_fits(patcher, patcher.model_size()):
@@ -77,7 +77,7 @@ def _in_order(decisions: Mapping[str, Decision]) -> dict[Layer, int]:
 def _workflow_fits(patcher: Patcher, weights: int) -> bool:
     others = max(memory.others_in_workflow(patcher), USUAL_ENCODER)
     working = WORKING_MEMORY_WITH_FAST_VAE if uses_only_fast_vaes() else WORKING_MEMORY
-    return weights + others + working < memory.room(patcher.load_device)
+    return weights + others + working < memory.vram_budget(patcher.load_device)
 
 
 def _size(decisions: Iterable[Decision]) -> int:

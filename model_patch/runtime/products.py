@@ -1,7 +1,7 @@
 """Takes 8-bit rounding out of the first-use check, so that its limits can be as tight as in 16 bits.
 
 Two runs in 8 bits drift apart by several percent, even if both round in the same way: the least difference tips some
-values into the next step, and each layer widens that. So stock's block is kept in step with ours. Each of its linear
+values into the next step, and each layer widens that. So stock's block is teacher-forced by ours. Each of its linear
 layers multiplies, in 16 bits, the very values that ours had, and passes our result on. What it would have multiplied
 and what it got are both compared with ours, and neither holds more than one step's rounding.
 """
@@ -16,8 +16,8 @@ from torch import Tensor
 from ...kernels.formats import Format, Quantized, rotate
 from ...kernels.quantize import quantize
 from ..host import overrides
-from ..host.interception import calls_changed
-from ..host.prefetch import unrecorded
+from ..host.interception import forward_hooks
+from ..host.prefetch import malloc_graph_paused
 from ..host.types import Layer
 from ..linear.apply import Linears
 from ..linear.decision import Decision
@@ -27,9 +27,9 @@ from .context import RunContext
 
 # Limits for a layer's output. Rounding a weight costs about 1% in int8, up to 4% in fp8, and 10 to 20% in 4 bits.
 OUTPUT_LIMITS = {Rounding.NONE: 0.05, Rounding.INT8: 0.08, Rounding.FP8: 0.2, Rounding.FOUR_BITS: 0.4}
-LEAST_INPUT = 1e-3  # GELU can leave next to nothing of a row, and then only its rounding would be compared
+MIN_INPUT = 1e-3  # GELU can leave next to nothing of a row, and then only its rounding would be compared
 EXPONENT_BITS = 0x7F800000  # of fp32
-FP8_HALF_STEP, FP8_LEAST_HALF_STEP = 2**-4, 2**-10
+FP8_HALF_STEP, FP8_MIN_HALF_STEP = 2**-4, 2**-10
 
 
 class Product(NamedTuple):
@@ -93,16 +93,16 @@ def recorded(context: RunContext, linears: Sequence[Decision]) -> Iterator[Recor
 
 def in_16_bits(linears: Sequence[Decision]) -> overrides.Override:
     """For stock, whose 8-bit product clips large inputs where ours does not."""
-    layers = [linear.original for linear in linears if linear.rounds_to_8_bits and not linear.why_called]
+    layers = [linear.original for linear in linears if linear.rounds_to_8_bits and not linear.why_own_forward]
     quantizing = (x for x in layers if (format := recognise(x)) and format.stock_quantizes_input)
     return overrides.multiplied_in_16_bits(quantizing)
 
 
 @contextmanager
-def followed(
+def teacher_forcing(
     recording: Recording | None, after_attention: Collection[Layer], limits: tuple[float, float] | None
 ) -> Iterator[list[Difference]]:
-    """Keeps the first call of each of stock's layers in step. `limits` are for a layer's input, and for attention."""
+    """Forces the first call of each of stock's layers. `limits` are for a layer's input, and for attention."""
     differences: list[Difference] = []
     if recording is None or limits is None:
         yield differences
@@ -113,7 +113,7 @@ def followed(
         if not (calls := inputs_due.pop(layer, None)):
             return args
         place, limit = ("attention", limits[1]) if layer in after_attention else ("a layer's input", limits[0])
-        with unrecorded():
+        with malloc_graph_paused():
             x = args[0].clone()
             differences.append(Difference(place, _replace_input(x, [call.x for call in calls]), limit))
         return x, *args[1:]
@@ -121,13 +121,13 @@ def followed(
     def after(layer: Layer, args: tuple[Tensor, ...], result: Tensor) -> Tensor:
         if not (calls := outputs_due.pop(layer, None)):
             return result
-        with unrecorded():
+        with malloc_graph_paused():
             result = result.clone()
             share = _replace_output(result, torch.cat([call.out for call in calls], 1))
         differences.append(Difference("a layer's output", share, _output_limit(calls[0].linear)))
         return result
 
-    with calls_changed(list(recording.products), before, after):
+    with forward_hooks(list(recording.products), before, after):
         yield differences
 
 
@@ -137,7 +137,7 @@ def _replace_input(x: Tensor, parts: Sequence[Tensor | Quantized]) -> float:
     rotated = isinstance(parts[0], Quantized) and parts[0].format is Format.ROTATED_INT8
     theirs, ours, slack = _last_rows(x, ours, torch.cat([_half_step(part) for part in parts], 1))
     excess = ((rotate(theirs) if rotated else theirs) - ours).abs_().sub_(slack).clamp_(min=0)
-    size = torch.linalg.vector_norm(theirs, dtype=torch.float32).clamp(min=LEAST_INPUT * theirs.numel() ** 0.5)
+    size = torch.linalg.vector_norm(theirs, dtype=torch.float32).clamp(min=MIN_INPUT * theirs.numel() ** 0.5)
     _overwrite(theirs, rotate(ours) if rotated else ours)
     return float(torch.linalg.vector_norm(excess) / size)
 
@@ -168,7 +168,7 @@ def _half_step(x: Tensor | Quantized) -> Tensor:
     if x.format is not Format.FP8:
         return (x.scale[..., None] / 2).expand(x.data.shape)
     power_of_two = (x.data.float().view(torch.int32) & EXPONENT_BITS).view(torch.float32)
-    return (power_of_two * FP8_HALF_STEP).clamp_(min=FP8_LEAST_HALF_STEP) * x.scale[..., None]
+    return (power_of_two * FP8_HALF_STEP).clamp_(min=FP8_MIN_HALF_STEP) * x.scale[..., None]
 
 
 def _output_limit(linear: Decision) -> float:
@@ -177,6 +177,6 @@ def _output_limit(linear: Decision) -> float:
     if stored is None or linear.format is None:
         return OUTPUT_LIMITS[Rounding.NONE]
     # A LoRA takes stock to 16 bits, while beside a native product the input is still rounded as the weight is.
-    coarse = linear.patch_is_rounded or (linear.why_called is not None and linear.lora is not None)
+    coarse = linear.patch_is_rounded or (linear.why_own_forward is not None and linear.lora is not None)
     of_patch = stored.patch_rounding if coarse else Rounding.NONE
     return OUTPUT_LIMITS[max(of_patch, linear.format.weight_rounding(linear.input_format))]

@@ -10,19 +10,19 @@ from torch import nn
 from ..host import overrides
 from ..host.residency import is_streamed
 from ..host.sampling import is_cancel
-from ..linear.decision import REPLACED, Decision
+from ..linear.decision import FORWARD_REPLACED, Decision
 from .context import RunContext
 
 LOG = logging.getLogger(__name__)
-MOST_ROWS = 4096  # of a batch's pictures together: enough to keep any card busy, and stock needs little VRAM for them
+MAX_ROWS = 4096  # of a batch's pictures together: enough to keep any card busy, and stock needs little VRAM for them
 ROUNDS = 2
 HEAD_START = 20_000_000  # clock cycles, about 10 ms, in which all launches of a block reach the card's queue
 
 
-class Race(NamedTuple):
+class Benchmark(NamedTuple):
     ours: Callable[[], object]
     stock: Callable[[], object]
-    constant: Sequence[nn.Module] = ()  # these run once, so that neither side pays for them
+    untimed: Sequence[nn.Module] = ()  # these run once, so that neither side pays for them
 
 
 class Stopwatch:
@@ -35,21 +35,24 @@ class Stopwatch:
         """True at most once. If the ratio for `key` is known, it is reported instead."""
         if not self._is_waiting:
             return False
-        self._is_waiting, self._key = False, (key, min(rows, MOST_ROWS).bit_length(), self._replays)
+        self._is_waiting, self._key = False, (key, min(rows, MAX_ROWS).bit_length(), self._replays)
         self._report()
         return self._key not in self._context.state.speedups
 
-    def time(self, linears: Sequence[Decision], race: Callable[[], Race]) -> None:
+    def time(self, linears: Sequence[Decision], benchmark: Callable[[], Benchmark]) -> None:
         """It overwrites the arena's contents.
 
         Streamed weights would time the bus, and another pack's code may count its calls. A later run then tries again.
         """
         context = self._context
-        if any(linear.why_called is REPLACED or is_streamed([linear.source], context.device) for linear in linears):
+        if any(
+            linear.why_own_forward is FORWARD_REPLACED or is_streamed([linear.source], context.device)
+            for linear in linears
+        ):
             return
         try:
             with context.checking():
-                ratio = context.state.speedups[self._key] = self._ratio(linears, race())
+                ratio = context.state.speedups[self._key] = self._ratio(linears, benchmark())
         except Exception as error:
             if is_cancel(error):
                 raise
@@ -65,13 +68,13 @@ class Stopwatch:
     def _replays(self) -> bool:
         return not (self._context.why_no_graphs or self._context.report.is_off("cuda_graph"))
 
-    def _ratio(self, linears: Sequence[Decision], race: Race) -> float:
+    def _ratio(self, linears: Sequence[Decision], benchmark: Benchmark) -> float:
         """Stock is timed at its best: with its weights on the card, and no LoRA left to add to them."""
-        replays = self._replays and not any(linear.why_called for linear in linears)
-        with overrides.block_forwards((module, _once(module.forward)) for module in race.constant):
-            ours = milliseconds(race.ours, replays)
+        replays = self._replays and not any(linear.why_own_forward for linear in linears)
+        with overrides.forwards_replaced((module, _once(module.forward)) for module in benchmark.untimed):
+            ours = milliseconds(benchmark.ours, replays)
             with overrides.unpatched_on_card([linear.original for linear in linears], self._context.device):
-                return milliseconds(race.stock, False) / ours
+                return milliseconds(benchmark.stock, False) / ours
 
     def _report(self) -> None:
         if ratio := self._context.state.speedups.get(self._key):

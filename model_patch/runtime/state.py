@@ -16,9 +16,9 @@ from ..host.options import OptionKinds
 from ..host.pages import Pages
 from ..host.patchers import network as network_of
 from ..host.types import Patcher
-from ..linear.loras import Loras
+from ..linear.loras import LoraFactors
 from ..linear.slots import Slots
-from .table import Table
+from .row_cache import RowCache
 
 # Without dynamic VRAM, ComfyUI cannot evict the arena. It is given back if no graph needs its addresses, or if it is
 # large and the VAE would miss the room.
@@ -39,15 +39,15 @@ class ModelState:
         self.device = device
         self.graphs = GraphStore(device)
         self.arena = Arena(device, self.graphs.drop)
-        self.modulation = Table(device)
-        self.loras = Loras(device)
+        self.modulation = RowCache(device)
+        self.loras = LoraFactors(device)
         self.slots = Slots(device)
         self.prefix_cache: PrefixCache | None = None  # each network has its own kind
         self.verdicts: dict[Hashable, Refusal | None] = {}  # of first-use checks, by what each covered
         self.option_kinds = OptionKinds()
         self.speedups: dict[Hashable, float | None] = {}  # of a block over stock's; None where timing it failed
         self.broken: dict[str, Refusal] = {}  # features whose kernel did not build
-        self.user: int | None = None  # id of the patcher that ran last
+        self.last_patcher_id: int | None = None  # id of the patcher that ran last
         self.weights_key: Hashable = None  # equal for two runs only if they sample the same MODEL, patches and all
         self.running = False
         self._layouts: dict[Hashable, int] = {}
@@ -56,7 +56,7 @@ class ModelState:
     def pages_worth_keeping(self) -> list[Pages]:
         return [buffer.pages for buffer in (self.loras.buffer, self.modulation.buffer) if buffer.pages]
 
-    def number_layout(self, layout: Hashable) -> int:
+    def layout_id(self, layout: Hashable) -> int:
         """A small number for a large description, since it is hashed at every block."""
         return self._layouts.setdefault(layout, len(self._layouts))
 
@@ -64,16 +64,16 @@ class ModelState:
         """Ends a run, and bounds what it leaves behind."""
         self.running = False
         self.slots.finish()
-        self.arena.let_go()
+        self.arena.release()
         for buffer in (self.loras.buffer, self.modulation.buffer):
-            buffer.let_go(worth_keeping=True)
+            buffer.release(worth_keeping=True)
         self.graphs.finish()
         held = self.arena.unevictable
         if held and (self.graphs.is_idle or (held > LARGE_ARENA and free_memory(self.device) < ROOM_FOR_VAE * held)):
             self.graphs.clear()
             self.arena.clear()
 
-    def release(self) -> None:
+    def free_vram(self) -> None:
         """Gives back all VRAM, and gives what failed another chance."""
         self.graphs.clear()
         free_workspaces()
@@ -107,5 +107,5 @@ def release_on_detach(patcher: Patcher, unloaded: bool) -> None:
     A sibling without this callback would not tell us of the unload, so making way for one counts as an unload.
     """
     state = find_state(network_of(patcher))
-    if state is not None and not state.running and (unloaded or state.user == id(patcher)):
-        state.release()
+    if state is not None and not state.running and (unloaded or state.last_patcher_id == id(patcher)):
+        state.free_vram()

@@ -14,7 +14,7 @@ def with_precision(clip: Clip, precision: str) -> Clip:
     if lost := encoders.lost_in(clone, clip):
         raise TypeError(f"a copy of this CLIP would lose another node pack's {', '.join(lost)}")
     encoders.wrap_encoding(clone.patcher, partial(encode, precision))
-    encoders.spare_reloads(clone.patcher)
+    encoders.skip_redundant_loads(clone.patcher)
     sampling.on_detach(clone.patcher, _release_when_unloaded)
     return clone
 
@@ -23,4 +23,4 @@ def _release_when_unloaded(patcher: Patcher, unloaded: bool) -> None:
     """ComfyUI also detaches a patcher before each encoding, and the graphs have to outlast that."""
     state = find_state(encoders.root(patcher))
     if unloaded and state is not None and not state.running:
-        state.release()
+        state.free_vram()

@@ -20,7 +20,7 @@ from .attention import Attention
 from .linear_layers import LinearLayers
 
 ROW_STEP = 64  # rows are padded to this, which attention never sees, so that most prompts reuse another's graphs
-MOST_GRAPHED_ROWS = 2048  # with more, the card is busy for longer than the launches take
+MAX_GRAPHED_ROWS = 2048  # with more, the card is busy for longer than the launches take
 
 
 class Layers(NamedTuple):
@@ -89,7 +89,7 @@ def forward(
         linears.apply(layers.mlp_out, b.hidden[0], b.branch, b.spans)
         ops.call(_add, b.stream, b.branch)
 
-    if b.rows <= MOST_GRAPHED_ROWS:
+    if b.rows <= MAX_GRAPHED_ROWS:
         run_block(context, block, b.shapes, project, attend, feed_forward)
         return
     for stage in (project, attend, feed_forward):

@@ -12,7 +12,7 @@ from ..runtime.blocks import Block
 from .attention import Attention, Causal, Masked
 from .block import Layers
 from .linear_layers import FEW_ROWS
-from .prefix import Outputs, Prompt, SharedPrefix
+from .prefix import DecoderInputs, Outputs, SharedPrefix
 from .report import SHARED
 from .tower import OTHER_INPUT, Call, Tower, TowerRefusedError
 
@@ -30,7 +30,7 @@ class Decoder(Tower):
         **kwargs: Any,
     ) -> Outputs:
         """Stands in for `stock`, ComfyUI's loop over the blocks. `weights` gives a key that changes with them."""
-        prompt = Prompt.of(args, kwargs)
+        prompt = DecoderInputs.of(args, kwargs)
         if prompt is None:
             return stock(*args, **kwargs)
         context, heads = self._context, self._blocks[0].layers.heads
@@ -62,7 +62,7 @@ class Decoder(Tower):
         past_key_value: object = None,
     ) -> Call:
         if past_key_value is not None:
-            raise TowerRefusedError(self.design, OTHER_INPUT)
+            raise TowerRefusedError(self.spec, OTHER_INPUT)
         return Call(x, freqs_cis, attention_mask)
 
     def _attention(self, block: Block[Layers], pattern: Tensor | None) -> Attention:

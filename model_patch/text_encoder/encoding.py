@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ...kernels.backend import Refusal, is_out_of_memory
 from ..host import encoders, overrides
-from ..host.encoder_blocks import OTHER_ENCODER, QWEN3_VL, Design, towers_of
+from ..host.encoder_blocks import OTHER_ENCODER, QWEN3_VL, TowerSpec, towers_of
 from ..host.encoders import Encoded
-from ..host.prefetch import released_on_error
+from ..host.prefetch import fetches_undone_on_error
 from ..host.sampling import is_cancel
 from ..host.types import Patcher
 from ..host.version import UPDATE, version_refusal
@@ -23,7 +23,7 @@ from ..linear.policy import Policy
 from ..report.counters import BLOCK, Report
 from ..runtime.context import RunContext
 from ..runtime.fingerprint import fingerprint
-from ..runtime.pictures import Pictures
+from ..runtime.pictures import PictureCache
 from ..runtime.state import ModelState, state_for
 from ..settings import Settings
 from .decoder import Decoder
@@ -36,21 +36,21 @@ DTYPE = torch.bfloat16
 LARGEST_KEPT_ARENA = 96 * 2**20  # of buffers that ComfyUI cannot evict; the sampler needs the room
 NO_ROOM = Refusal("the card ran out of memory on the fast path", "Free some VRAM.")
 
-_pictures: WeakKeyDictionary[nn.Module, Pictures] = WeakKeyDictionary()
+_pictures: WeakKeyDictionary[nn.Module, PictureCache] = WeakKeyDictionary()
 _logged: set[str] = set()
 
 
 def encode(precision: str, patcher: Patcher, stock: Callable[[], Encoded]) -> Encoded:
     """`stock` is ComfyUI's own encoding. It runs with our parts in place, and again without any part that fails."""
-    refused: dict[Design, Refusal] = {}
+    refused: dict[TowerSpec, Refusal] = {}
     while True:
         report = Report()
         try:
-            with ExitStack() as patches, released_on_error(patcher.model):
+            with ExitStack() as patches, fetches_undone_on_error(patcher.model):
                 Encoding(precision, patcher, refused, report, patches).set_up()
                 encoded = stock()
         except TowerRefusedError as error:
-            refused[error.design] = error.refusal
+            refused[error.spec] = error.refusal
             continue
         except Exception as error:
             if is_cancel(error):
@@ -77,7 +77,7 @@ class Encoding:
     """All that it changes in ComfyUI's objects is undone when `patches` closes."""
 
     def __init__(
-        self, precision: str, patcher: Patcher, refused: dict[Design, Refusal], report: Report, patches: ExitStack
+        self, precision: str, patcher: Patcher, refused: dict[TowerSpec, Refusal], report: Report, patches: ExitStack
     ) -> None:
         self._precision, self._patcher, self._refused = precision, patcher, refused
         self._report, self._patches = report, patches
@@ -89,14 +89,14 @@ class Encoding:
         for name, network in networks.items():
             if table := encoders.embedding_in_ram(self._patcher, name, network):
                 look_up = partial(encoders.look_up, table, context is None)
-                self._patches.enter_context(overrides.block_forwards([(table, look_up)]))
+                self._patches.enter_context(overrides.forwards_replaced([(table, look_up)]))
             if encoders.has_vision(network):
-                see = partial(self._see, context, name, network, network.preprocess_embed)
-                self._patches.enter_context(overrides.pictures_read_by(network, see))
-                self._patches.callback(_pictures.setdefault(network, Pictures()).trim)
+                encode_picture = partial(self._encode_picture, context, name, network, network.preprocess_embed)
+                self._patches.enter_context(overrides.preprocess_replaced(network, encode_picture))
+                self._patches.callback(_pictures.setdefault(network, PictureCache()).trim)
             if context and (towers := towers_of(network)) and self._is_fast(towers.decoder):
                 decoder = Decoder(context, towers.decoder, name, network)
-                self._patches.enter_context(overrides.block_forwards(decoder.forwards))
+                self._patches.enter_context(overrides.forwards_replaced(decoder.forwards))
                 if towers.shares_prefix:
                     self._share_prefix(context.state, decoder, name, network)
                     self._patches.enter_context(encoders.with_output_in_ram(self._patcher, name))
@@ -111,7 +111,7 @@ class Encoding:
         self._patches.callback(prefix.suspend)
         prefix.resume()
         decode = partial(decoder.decode, prefix, partial(self._weights_key, loop), loop.forward)
-        self._patches.enter_context(overrides.block_forwards([(loop, decode)]))
+        self._patches.enter_context(overrides.forwards_replaced([(loop, decode)]))
 
     def _context(self, networks: dict[str, nn.Module]) -> RunContext | None:
         """None if all blocks are left to stock."""
@@ -125,7 +125,7 @@ class Encoding:
         state = state_for(encoders.root(self._patcher), device)
         state.running = True
         self._patches.callback(_finish, state)
-        state.graphs.verify()
+        state.graphs.drop_if_stale()
         return RunContext(self._patcher, Plan(policy, {}), state, self._report, loader=None, several_cards=False)
 
     def _weights_key(self, tower: nn.Module) -> Hashable:
@@ -134,12 +134,12 @@ class Encoding:
             self._fingerprints[tower] = fingerprint(layers)
         return self._patcher.patches_uuid, self._fingerprints[tower]
 
-    def _is_fast(self, design: Design) -> bool:
-        if refusal := self._refused.get(design):
+    def _is_fast(self, spec: TowerSpec) -> bool:
+        if refusal := self._refused.get(spec):
             self._report.count(BLOCK, refusal)
         return refusal is None
 
-    def _see(
+    def _encode_picture(
         self,
         context: RunContext | None,
         name: str,
@@ -153,27 +153,27 @@ class Encoding:
         settings = [(key, value) for key, value in embed.items() if key != "data"]
         plain = isinstance(pixels, Tensor) and all(isinstance(value, str | int) for _, value in settings)
         towers = towers_of(network)
-        design = towers.vision if context and towers and self._is_fast(towers.vision) else None
-        repeatable = plain and encoders.sees_repeatably(self._patcher, name, network, stock)
-        key = (repeatable and self._weights_key(network.get_submodule("visual")), design, device, *settings)
-        if repeatable and (result := pictures.recall(key, embed["data"])) is not None:
+        spec = towers.vision if context and towers and self._is_fast(towers.vision) else None
+        repeatable = plain and encoders.is_vision_cacheable(self._patcher, name, network, stock)
+        key = (repeatable and self._weights_key(network.get_submodule("visual")), spec, device, *settings)
+        if repeatable and (result := pictures.find(key, embed["data"])) is not None:
             self._report.count(REMEMBERED)
             return result
         try:
-            forwards = Vision(context, design, name, network).forwards if context and design else []
+            forwards = Vision(context, spec, name, network).forwards if context and spec else []
         except TowerRefusedError as error:  # nothing has run yet, so only this picture starts again
-            self._refused[error.design] = error.refusal
-            return self._see(context, name, network, stock, embed, device)
+            self._refused[error.spec] = error.refusal
+            return self._encode_picture(context, name, network, stock, embed, device)
         given = embed
-        if plain and design is QWEN3_VL.vision:  # its pictures are large enough for the work around the blocks to count
+        if plain and spec is QWEN3_VL.vision:  # its pictures are large enough for the work around the blocks to count
             given = embed | {"data": embed["data"].to(device)}
             mergers = encoders.mergers(self._patcher, name, network)
             forwards += [(merger, partial(_in_16_bits, merger.forward)) for merger in mergers]
-        with overrides.block_forwards(forwards):
+        with overrides.forwards_replaced(forwards):
             result = stock(given, device=device)
         self._report.count(SEEN)
         if repeatable:
-            pictures.keep(key, embed["data"], result)
+            pictures.put(key, embed["data"], result)
         return result
 
 

@@ -10,7 +10,7 @@ from ...kernels.operation import eager
 from ..host.layers import INT8_LAYOUT, describe
 from ..host.types import Layer
 from ..linear.formats.comfy_layer import ComfyLayer, multiply_in_16_bits
-from ..linear.formats.protocol import Choice, Use
+from ..linear.formats.protocol import Choice, LayerUse
 from ..linear.matmul import Matmuls, Product
 
 
@@ -19,14 +19,14 @@ class WeightOnlyInt8(ComfyLayer):
     rotation: int | None  # the columns in each Hadamard-rotated group
     dtype = torch.int8
     stock_is_dense = False
-    serves_encoder = True
+    supports_encoder = True
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "WeightOnlyInt8 | None":
         stored = describe(layer, dynamic)
         return cls(stored.rotation) if stored and stored.layout == INT8_LAYOUT and stored.full_precision else None
 
-    def choose(self, use: Use) -> Choice:
+    def choose(self, use: LayerUse) -> Choice:
         return Choice()
 
     def multiply(self, matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:

@@ -47,7 +47,7 @@ class LinearLayers:
             found = Decision(layer, Role.TEXT, int8, few_rows=True, rounds_to_8_bits=patched)
         else:
             found = decide(self._policy, layer, Role.TEXT, patched, dynamic=False)
-            if found.why_called or not (found.format and found.format.serves_encoder):
+            if found.why_own_forward or not (found.format and found.format.supports_encoder):
                 return OTHER_FORMAT
         few_rows = found.few_rows and not (layer.out_features % COLUMNS or layer.in_features % DEPTH)
         return replace(found, input_format=None, few_rows=few_rows)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..graphs.retained import Layout, Retained, size_of
-from ..host.memory import room
+from ..graphs.retained import Layout, RetainedTensors, size_of
+from ..host.memory import vram_budget
 
 LARGEST_SHARE = 4  # a prefix that would take more than a quarter of the card is not kept
 BY_ROW = (
@@ -20,14 +20,14 @@ SETTINGS = ("intermediate_output", "final_layer_norm_intermediate", "dtype")
 Outputs = tuple[Tensor | None, ...]  # of the decoder; each has its rows on the last axis but one
 
 
-class Prompt(NamedTuple):
+class DecoderInputs(NamedTuple):
     """The arguments of ComfyUI's decoder, for a prompt with pictures."""
 
     arguments: dict[str, Any]
     prefix_rows: int
 
     @classmethod
-    def of(cls, args: tuple[Any, ...], arguments: dict[str, Any]) -> "Prompt | None":
+    def of(cls, args: tuple[Any, ...], arguments: dict[str, Any]) -> "DecoderInputs | None":
         """None unless it is one sequence that hides no token, and every argument is known."""
         if args != (None,) or arguments.keys() != {*BY_ROW, *PICTURES, *SETTINGS, "embeds_info", "num_tokens"}:
             return None
@@ -60,7 +60,7 @@ class SharedPrefix:
     """The last one: its inputs, each block's keys and values, and its rows of the decoder's outputs."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._cache, self._outputs = device, Retained(device), Retained(device)
+        self._device, self._cache, self._outputs = device, RetainedTensors(device), RetainedTensors(device)
         self._key: Hashable = None  # what else it depends on; None until it is whole
 
     def resume(self) -> None:
@@ -77,7 +77,7 @@ class SharedPrefix:
         self._cache.clear()
         self._outputs.clear()
 
-    def holds(self, key: Hashable, prompt: Prompt) -> bool:
+    def holds(self, key: Hashable, prompt: DecoderInputs) -> bool:
         kept, given = self._cache.tensors[1:], prompt.prefix
         if (key, prompt.settings) != self._key or _layouts(kept) != _layouts(given):
             return False
@@ -90,11 +90,11 @@ class SharedPrefix:
         return tuple(None if later is None else torch.cat([next(first), later], -2) for later in outputs)
 
     def fill(
-        self, key: Hashable, prompt: Prompt, layout: Layout, decode: Callable[[Tensor | None], Outputs]
+        self, key: Hashable, prompt: DecoderInputs, layout: Layout, decode: Callable[[Tensor | None], Outputs]
     ) -> Outputs:
         """`decode` gets room of that layout for the keys and values, if there is any, and runs all rows."""
         self._key, layouts = None, [layout, *_layouts(prompt.prefix)]
-        if sum(map(size_of, layouts)) > room(self._device) // LARGEST_SHARE:
+        if sum(map(size_of, layouts)) > vram_budget(self._device) // LARGEST_SHARE:
             return decode(None)
         keys_values, *inputs = self._cache.allocate(layouts)
         _copy(prompt.prefix, inputs)  # the decoder may write into its input

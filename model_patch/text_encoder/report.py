@@ -10,7 +10,7 @@ from ..report.counters import BLOCK, Report
 
 KEY = "qwen_fast_text_encoder"
 SEEN, REMEMBERED, SHARED = "picture seen", "picture remembered", "token shared"
-SUMMED_UP = {"blocks", "streamed", "remembered", "reason", "fix"}
+REQUIRED_KEYS = {"blocks", "streamed", "remembered", "reason", "fix"}
 NOTHING_TO_SAVE = "precision exact runs stock's layers, and no picture came a second time"
 STREAMS = "some of its weights do not fit on the card, and stream in for each prompt"
 
@@ -58,7 +58,7 @@ def status_row(conds: Mapping[str, Iterable[Mapping[str, Any]]]) -> dict[str, An
     """
     found = (cond.get(KEY) for group in conds.values() for cond in group)
     # A negative prompt may be made of the positive one. A saved conditioning may come from another version.
-    summaries = {id(one): one for one in found if isinstance(one, dict) and one.keys() >= SUMMED_UP}
+    summaries = {id(one): one for one in found if isinstance(one, dict) and one.keys() >= REQUIRED_KEYS}
     if not summaries:
         return None
     calls = sum(one["blocks"] + one["remembered"] for one in summaries.values())

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from ...kernels import compiling
 from ...kernels.backend import Refusal
-from ..host.encoder_blocks import Design, cos_and_sin, is_patched_at_each_fetch, read_block
+from ..host.encoder_blocks import TowerSpec, cos_and_sin, is_patched_at_each_fetch, read_block
 from ..host.modules import layer_at
-from ..host.prefetch import unrecorded
+from ..host.prefetch import malloc_graph_paused
 from ..host.sampling import stop_if_cancelled
 from ..host.version import UPDATE
 from ..linear.decision import Decision
 from ..runtime.blocks import GRADIENTS, Block, Stage
 from ..runtime.check import Outputs, Trial, first_use, inputs_of
 from ..runtime.context import RunContext
-from ..runtime.guard import must_pass
+from ..runtime.guard import must_propagate
 from . import block as fast_block
 from .attention import Attention, within
 from .block import Buffers, Layers
@@ -31,9 +31,9 @@ UNCHECKED = Refusal("the first-use check cannot run on a streamed layer with a L
 class TowerRefusedError(Exception):
     """The encoding has to start again, with stock's blocks in this tower."""
 
-    def __init__(self, design: Design, refusal: Refusal) -> None:
+    def __init__(self, spec: TowerSpec, refusal: Refusal) -> None:
         super().__init__(refusal.reason)
-        self.design, self.refusal = design, refusal
+        self.spec, self.refusal = spec, refusal
 
 
 class Call(NamedTuple):
@@ -45,12 +45,12 @@ class Call(NamedTuple):
 
 
 class Tower:
-    def __init__(self, context: RunContext, design: Design, name: str, network: nn.Module) -> None:
+    def __init__(self, context: RunContext, spec: TowerSpec, name: str, network: nn.Module) -> None:
         """Raises TowerRefusedError unless we can run every block."""
-        self._context, self.design = context, design
+        self._context, self.spec = context, spec
         self._linears = LinearLayers(context)
-        modules = layer_at(network, self.design.blocks).children()
-        prefix = f"{name}.{self.design.blocks}"
+        modules = layer_at(network, self.spec.blocks).children()
+        prefix = f"{name}.{self.spec.blocks}"
         self._blocks = [self._bind(f"{prefix}.{number}", number, module) for number, module in enumerate(modules)]
         # These hold for one pass through the tower.
         self._buffers: Buffers
@@ -79,33 +79,33 @@ class Tower:
         return x
 
     def _bind(self, name: str, number: int, module: nn.Module) -> Block[Layers]:
-        parts = read_block(module, self.design)
+        parts = read_block(module, self.spec)
         if isinstance(parts, Refusal):
-            raise TowerRefusedError(self.design, parts)
+            raise TowerRefusedError(self.spec, parts)
         linears: list[Decision] = []
-        for part, layer in zip(self.design.linears, parts.linears, strict=True):
+        for part, layer in zip(self.spec.linears, parts.linears, strict=True):
             decision = self._linears.decision(f"{name}.{part}", layer)
             if isinstance(decision, Refusal):
-                raise TowerRefusedError(self.design, decision)
+                raise TowerRefusedError(self.spec, decision)
             linears.append(decision)
-        qkv, later = linears[: len(self.design.qkv)], linears[len(self.design.qkv) :]
+        qkv, later = linears[: len(self.spec.qkv)], linears[len(self.spec.qkv) :]
         out, *mlp_in, mlp_out = later
-        layers = Layers(qkv, out, mlp_in, mlp_out, *parts[1:], self.design.attends_in_fp32)
-        constants = (self.design.blocks, *((type(norm), norm.eps) for norm in (*parts.norms, *parts.head_norms)))
+        layers = Layers(qkv, out, mlp_in, mlp_out, *parts[1:], self.spec.attends_in_fp32)
+        constants = (self.spec.blocks, *((type(norm), norm.eps) for norm in (*parts.norms, *parts.head_norms)))
         return Block.of(self._context, number, module, layers, Stage.of(qkv), Stage.of(later), constants)
 
     def _forward(self, block: Block[Layers], *args: Any, **kwargs: Any) -> object:
         stop_if_cancelled()
         try:
-            with unrecorded():
+            with malloc_graph_paused():
                 call = self._read(*args, **kwargs)
                 refusal = self._run(block, call, partial(_stock_block, block.module, call.x, args, kwargs))
         except Exception as error:
-            if must_pass(error) or isinstance(error, TowerRefusedError):
+            if must_propagate(error) or isinstance(error, TowerRefusedError):
                 raise
             refusal = Refusal(f"the fast block failed ({error!r})", UPDATE)
         if refusal is not None:
-            raise TowerRefusedError(self.design, refusal)
+            raise TowerRefusedError(self.spec, refusal)
         assert self._stream is not None
         return self._result(self._stream.clone() if block is self._blocks[-1] else self._stream)
 
@@ -150,7 +150,7 @@ class Tower:
         given = stream.clone()
 
         def ours() -> Outputs:
-            with compiling.in_place_of_launches(self._context.device):
+            with compiling.compile_only(self._context.device):
                 run()
             stream.copy_(given)
             run()

@@ -8,17 +8,17 @@ from torch import Tensor
 
 from ...kernels.backend import Refusal
 from ..host import vae_layers, vaes
-from ..host.prefetch import released_on_error
-from ..host.vaes import OneCall
+from ..host.prefetch import fetches_undone_on_error
+from ..host.vaes import PerCallVae
 from ..host.version import UPDATE
 from ..report import vae as status
 from ..report.counters import Report
 from ..report.vae import REMEMBERED, STOCK
 from ..runtime import pictures
 from ..runtime.fingerprint import fingerprint_of
-from ..runtime.guard import must_pass
+from ..runtime.guard import must_propagate
 from . import halves
-from .halves import DECODER, ENCODER, FastHalf, Half, RefusedError
+from .halves import DECODER, ENCODER, FastVaeHalf, RefusedError, VaeHalf
 
 LOG = logging.getLogger(__name__)
 OTHER_VAE = Refusal("this is not a VAE of Qwen-Image, so it runs as it is")
@@ -32,7 +32,7 @@ def with_precision(vae: Any, precision: str) -> Any:
             report.count(STOCK, refusal)
         return vae
     fast = vaes.copy_as(vae, FastVae)
-    fast.precision, fast.remembered = precision, pictures.Pictures()
+    fast.precision, fast.latent_cache = precision, pictures.PictureCache()
     vaes.own_patcher(fast)
     return fast
 
@@ -41,7 +41,7 @@ class FastVae(vaes.Vae):  # type: ignore[misc]
     """A subclass, because nodes such as Select VAE Device copy a VAE and then change the copy."""
 
     precision: str
-    remembered: pictures.Pictures
+    latent_cache: pictures.PictureCache
 
     def decode(self, samples_in: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         frames = vaes.frames_in_latent(self, samples_in)
@@ -53,15 +53,15 @@ class FastVae(vaes.Vae):  # type: ignore[misc]
 
     def encode(self, pixel_samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         frames = vaes.frames_in_pixels(self, pixel_samples)
-        memorable = None if args or kwargs or pixel_samples.nbytes > pictures.MOST_BYTES / 2 else pixel_samples
-        return self._serve(ENCODER, frames, lambda vae: vae.encode(pixel_samples, *args, **kwargs), memorable)
+        cacheable = None if args or kwargs or pixel_samples.nbytes > pictures.MAX_BYTES / 2 else pixel_samples
+        return self._serve(ENCODER, frames, lambda vae: vae.encode(pixel_samples, *args, **kwargs), cacheable)
 
     def encode_tiled(self, pixel_samples: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         frames = vaes.frames_in_pixels(self, pixel_samples)
         return self._serve(ENCODER, frames, lambda vae: vae.encode_tiled(pixel_samples, *args, **kwargs))
 
     def _serve(
-        self, half: Half, frames: int, work: Callable[[OneCall], Tensor], pixels: Tensor | None = None
+        self, half: VaeHalf, frames: int, work: Callable[[PerCallVae], Tensor], pixels: Tensor | None = None
     ) -> Tensor:
         """With `pixels`, the result is remembered."""
         with status.counting() as report:
@@ -72,15 +72,15 @@ class FastVae(vaes.Vae):  # type: ignore[misc]
                 refusal = changed or (SEVERAL_FRAMES if frames > 1 else halves.refusal(self, half))
                 try:
                     if refusal is None:
-                        with released_on_error(self.first_stage_model):
-                            return self._run(work, pixels, report, FastHalf(self, half, report))
+                        with fetches_undone_on_error(self.first_stage_model):
+                            return self._run(work, pixels, report, FastVaeHalf(self, half, report))
                 except Exception as error:
                     refusal = _refusal_for(error)
             result = self._run(work, pixels, report)  # if the input is at fault, stock raises its own error
             report.count(STOCK, refusal)
             return result
 
-    def _change_refusal(self, half: Half) -> Refusal | None:
+    def _change_refusal(self, half: VaeHalf) -> Refusal | None:
         if not vae_layers.is_known(self):
             return OTHER_VAE
         model = self.first_stage_model
@@ -90,23 +90,27 @@ class FastVae(vaes.Vae):  # type: ignore[misc]
             return _refusal_for(error)
 
     def _run(
-        self, work: Callable[[OneCall], Tensor], pixels: Tensor | None, report: Report, network: FastHalf | None = None
+        self,
+        work: Callable[[PerCallVae], Tensor],
+        pixels: Tensor | None,
+        report: Report,
+        network: FastVaeHalf | None = None,
     ) -> Tensor:
-        call = OneCall.of(self)
+        call = PerCallVae.of(self)
         if network is not None:
             call.run_on(network)
         if pixels is None:
             return work(call)
         how = vaes.encoding_key(self), network is None, pixels.stride()  # stock's rounding follows the layout
-        known = self.remembered.recall(how, pixels)
+        known = self.latent_cache.find(how, pixels)
         if known is not None and known["weights"] == self._fingerprint():
             latent: Tensor = known["latent"]
             report.count(REMEMBERED)
         else:
             latent = work(call)
             if not call.fell_back_to_tiles:
-                self.remembered.keep(how, pixels, {"latent": latent, "weights": self._fingerprint()})
-        self.remembered.trim()
+                self.latent_cache.put(how, pixels, {"latent": latent, "weights": self._fingerprint()})
+        self.latent_cache.trim()
         return latent
 
     def _fingerprint(self) -> Hashable:
@@ -115,7 +119,7 @@ class FastVae(vaes.Vae):  # type: ignore[misc]
 
 
 def _refusal_for(error: Exception) -> Refusal:
-    if must_pass(error):
+    if must_propagate(error):
         raise error
     if isinstance(error, RefusedError):
         return error.refusal

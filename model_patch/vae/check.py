@@ -32,7 +32,7 @@ def pattern(channels: int, size: tuple[int, int]) -> Tensor:
 def first_use(network: Network, stock: Callable[[Tensor], Tensor], given: Tensor) -> Refusal | None:
     """`stock` computes in the type of its input."""
     ops = Dispatcher(Report(), {})
-    with compiling.in_place_of_launches(given.device):
+    with compiling.compile_only(given.device):
         network(given, ops)
     ours, usual, truth = network(given, ops), stock(given), stock(given.float())
     if ops.broken:

@@ -22,7 +22,7 @@ RAGGED = Refusal("a tile's size is no multiple of the VAE's compression")
 _verdicts: WeakKeyDictionary[nn.Module, dict[Hashable, Refusal | None]] = WeakKeyDictionary()
 
 
-class Half(NamedTuple):
+class VaeHalf(NamedTuple):
     part: str  # of ComfyUI's model
     method: str  # which runs that part
     counter: str
@@ -30,8 +30,8 @@ class Half(NamedTuple):
     check_size: tuple[int, int]
 
 
-ENCODER = Half("encoder", "encode", ENCODED, encoder_of, check.PICTURE)
-DECODER = Half("decoder", "decode", DECODED, decoder_of, check.LATENT)
+ENCODER = VaeHalf("encoder", "encode", ENCODED, encoder_of, check.PICTURE)
+DECODER = VaeHalf("decoder", "decode", DECODED, decoder_of, check.LATENT)
 
 
 class RefusedError(Exception):
@@ -40,21 +40,21 @@ class RefusedError(Exception):
         self.refusal = refusal
 
 
-def refusal(vae: Any, half: Half) -> Refusal | None:
+def refusal(vae: Any, half: VaeHalf) -> Refusal | None:
     """What is known before anything runs."""
     if refused := device_refusal(vae.device) or version_refusal():
         return refused
     return _verdicts.get(vae.first_stage_model, {}).get(_kind(vae, half)) if vae.vae_dtype in HALF_TYPES else IN_FP32
 
 
-def _kind(vae: Any, half: Half) -> Hashable:
+def _kind(vae: Any, half: VaeHalf) -> Hashable:
     return half.part, vae.device, vae.vae_dtype
 
 
-class FastHalf:
-    """A `StillNetwork`. ComfyUI has loaded the weights by the time that it calls this."""
+class FastVaeHalf:
+    """A `ImageNetwork`. ComfyUI has loaded the weights by the time that it calls this."""
 
-    def __init__(self, vae: Any, half: Half, report: Report) -> None:
+    def __init__(self, vae: Any, half: VaeHalf, report: Report) -> None:
         self._model, self._half, self._kind, self._report = vae.first_stage_model, half, _kind(vae, half), report
         self._has_frames = vae.latent_dim == 3
         self._size_step = vae.spacial_compression_encode() if half is ENCODER else 1

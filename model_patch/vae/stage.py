@@ -33,7 +33,7 @@ class Stage:
         self._attends = any(isinstance(step, Attention) for step in steps)
         self._halo = 0  # rows of the input, on either side of a strip, on which its result depends
         for step in reversed(steps):
-            self._halo = math.ceil((self._halo + step.reach) / step.scale)
+            self._halo = math.ceil((self._halo + step.radius) / step.scale)
         self._halo = round_up(self._halo, self._scale.denominator)
 
     def __call__(self, x: Tensor, ops: Dispatcher) -> Tensor:

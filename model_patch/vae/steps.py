@@ -18,7 +18,7 @@ from .stream import Stream
 
 class Step(ABC):
     scale: ClassVar[Fraction] = Fraction(1)  # its output's height over its input's
-    reach: ClassVar[int] = 0  # the rows of its output that a cut in its input spoils
+    radius: ClassVar[int] = 0  # the rows of its output that a cut in its input spoils
 
     def channels(self, given: int) -> int:
         return given
@@ -41,7 +41,7 @@ class Pointwise(_EndsInLayer):
 
 
 class Stem(_EndsInLayer):
-    reach = 1
+    radius = 1
 
     def __call__(self, stream: Stream) -> None:
         x = stream.take()
@@ -52,7 +52,7 @@ class Stem(_EndsInLayer):
 @dataclass(frozen=True)
 class Head(_EndsInLayer):
     norm: Norm
-    reach = 1
+    radius = 1
 
     def __call__(self, stream: Stream) -> None:
         x = stream.take_with_norm(self.norm)[1]
@@ -66,7 +66,7 @@ class Residual(_EndsInLayer):
     first_layer: Convolution
     first_norm: Norm
     shortcut: Convolution | None
-    reach = 2
+    radius = 2
 
     def __call__(self, stream: Stream) -> None:
         x, hidden = stream.take_with_norm(self.first_norm)
@@ -95,7 +95,7 @@ class Attention(_EndsInLayer):
 
 
 class Downsample(_EndsInLayer):
-    scale, reach = Fraction(1, 2), 1
+    scale, radius = Fraction(1, 2), 1
 
     def __call__(self, stream: Stream) -> None:
         x = functional.pad(stream.take(), (0, 0, 0, 1, 0, 1))
@@ -106,7 +106,7 @@ class Downsample(_EndsInLayer):
 @dataclass(frozen=True)
 class Upsample(_EndsInLayer):
     shortcut: Shortcut | None = None  # from the last fork
-    scale, reach = Fraction(2), 1
+    scale, radius = Fraction(2), 1
 
     def __call__(self, stream: Stream) -> None:
         x = stream.take()

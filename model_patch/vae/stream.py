@@ -38,7 +38,7 @@ class Stream:
         self._values, self._bias, self._residual = values, bias, residual
 
     def take(self) -> Tensor:
-        """The stream lets go of the picture, so that its memory is free as soon as the step is done with it."""
+        """The stream drops the picture, so that its memory is free as soon as the step is done with it."""
         x = self._values
         if self._bias is not None or self._residual is not None:
             self.ops.run(channel_norm, x, self._bias, self._residual, None, x)

@@ -47,7 +47,7 @@ def _watch_prompt() -> None:
         from ...model_patch.host import progress
         from .rewrite import without_switch
 
-        progress.join(without_switch, _report)
+        progress.hook_prompt(without_switch, _report)
 
 
 def _report(output: Any) -> None:

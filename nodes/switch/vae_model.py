@@ -5,7 +5,7 @@ A VAE cannot tell: Wan's has the same layers as Qwen-Image's, and other models u
 
 from collections.abc import Callable, Iterable
 
-from ...model_patch.host.prompt import ANY_TYPE, Link, Prompt, reached
+from ...model_patch.host.prompt import ANY_TYPE, Link, Prompt, reachable
 
 
 def model_for_vae(prompt: Prompt, node: str) -> Link | None:
@@ -40,7 +40,7 @@ def _nearest_models(prompt: Prompt, start: str, neighbours: Callable[[str], Iter
         takers = [node, *(guider.node for guider in _links_of(prompt, node, "GUIDER"))]
         return [model for taker in takers for model in _links_of(prompt, taker, "MODEL")]
 
-    nodes = reached([start], lambda node: () if models_of(node) else neighbours(node))
+    nodes = reachable([start], lambda node: () if models_of(node) else neighbours(node))
     return {model for node in nodes for model in models_of(node)}
 
 
@@ -50,7 +50,7 @@ def _origin(prompt: Prompt, model: Link) -> Link:
     def models_before(later: Link) -> list[Link]:
         return [link for link in _links_of(prompt, later.node, "MODEL", *ANY_TYPE) if prompt.may_carry(link, "MODEL")]
 
-    loaders = [link for link in reached([model], models_before) if not models_before(link)]
+    loaders = [link for link in reachable([model], models_before) if not models_before(link)]
     return loaders[0] if len(loaders) == 1 else model
 
 

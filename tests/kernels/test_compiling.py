@@ -13,7 +13,7 @@ def test_nothing_is_launched_inside_and_all_is_as_usual_afterwards(monkeypatch, 
     if fails:
         monkeypatch.setattr(compiling, "_launcher", lambda *_: 1 / 0)
     gate, out = noise(1, 3, 256, dtype=torch.float16), poisoned(1, 3, 256, dtype=torch.float16)
-    with compiling.in_place_of_launches(DEVICE):
+    with compiling.compile_only(DEVICE):
         run_native(flat_swiglu, gate, gate, out)
     assert out.isnan().all()
     run_native(flat_swiglu, gate, gate, out)

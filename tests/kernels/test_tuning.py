@@ -19,7 +19,7 @@ def tuned(monkeypatch, times, wrong=None, unbuildable=None):
             pass
 
         def sample(self, tile):
-            if compiling.takes(self, (), (tile,), {}):
+            if compiling.queue_if_compile_only(self, (), (tile,), {}):
                 return None
             if tile == unbuildable:
                 raise KernelError("OutOfResources")

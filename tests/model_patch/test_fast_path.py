@@ -87,11 +87,11 @@ def test_qwen_image_21(mode):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["fast", "8bit"])
 def test_a_large_job_goes_through_the_mlp_in_pieces(monkeypatch, mode):
-    monkeypatch.setattr(runner, "MOST_ROWS", 100)  # a block that is being timed goes whole
+    monkeypatch.setattr(runner, "MAX_ROWS", 100)  # a block that is being timed goes whole
     job = {"size": (512, 400), "batch": 2, "cfg": 1.0}
     whole, ours = moded(model(3, format="fp8"), mode), moded(model(3, format="fp8"), mode)
     expected = sample(whole, **job)
-    monkeypatch.setattr(block, "MOST_MLP_ROWS", 1000)
+    monkeypatch.setattr(block, "MAX_MLP_ROWS", 1000)
     monkeypatch.setattr(block, "PIECE_ROWS", 300)
     assert error(sample(ours, **job), expected) < 0.01
     assert_native(ours)

@@ -16,7 +16,7 @@ from . import files
 if TYPE_CHECKING:
     from .card import Card
 
-MOST_AHEAD = 8
+MAX_AHEAD = 8
 ROOM_MIB = 40 * 1024  # each idle server holds about 500
 
 
@@ -29,7 +29,7 @@ class Servers(ExitStack):
     def __init__(self, count: int, flags: Sequence[str], tuning: Path | None, cache: Cache | None = None) -> None:
         super().__init__()
         self._flags, self._tuning, self.cache = flags, tuning, cache
-        self._ahead = min(count, MOST_AHEAD) if _card_has_room() else 1
+        self._ahead = min(count, MAX_AHEAD) if _card_has_room() else 1
         self._idle: list[Server] = []
 
     def start(self) -> None:

@@ -11,8 +11,8 @@ from .report import on_stock_blocks, statuses_of
 from .soak_plan import CANCEL, CAPTURE, ENDLESS, OUT_OF_MEMORY, SIDE_STEP, STOCK_BITS, UNLOAD, Prompt, build
 
 MB = 10**6
-MOST_VRAM_GROWTH, MOST_RAM_GROWTH = 100 * MB, 500 * MB  # from the first lap to the second
-MOST_LEFT = 100 * MB  # of VRAM after /free, above what stock leaves
+MAX_VRAM_GROWTH, MAX_RAM_GROWTH = 100 * MB, 500 * MB  # from the first lap to the second
+MAX_LEFT = 100 * MB  # of VRAM after /free, above what stock leaves
 NO_ROOM = ("too little VRAM", "do not fit")  # in the reasons for which a capped card may go without graphs
 REPORT_EVERY = 20
 Memory = Counter[str]  # bytes, by the names of the node MemoryInUse
@@ -132,10 +132,10 @@ def memory_failures(peaks: Sequence[Memory], left: Sequence[Memory], stock_left:
     """`left` is in use after each lap's /free. ComfyUI fills a capped card with weights, so its peak says nothing."""
     vram = "allocated" if capped else "vram"
     for growth, most, what in (
-        (peaks[-1][vram] - peaks[0][vram], MOST_VRAM_GROWTH, "VRAM peaks higher in the second lap"),
-        (left[-1]["vram"] - left[0]["vram"], MOST_VRAM_GROWTH, "the second lap leaves more VRAM in use"),
-        (left[-1]["ram"] - left[0]["ram"], MOST_RAM_GROWTH, "the second lap leaves more RAM in use"),
-        (left[-1]["vram"] - stock_left["vram"], MOST_LEFT, "/free leaves more VRAM in use than it does for stock"),
+        (peaks[-1][vram] - peaks[0][vram], MAX_VRAM_GROWTH, "VRAM peaks higher in the second lap"),
+        (left[-1]["vram"] - left[0]["vram"], MAX_VRAM_GROWTH, "the second lap leaves more VRAM in use"),
+        (left[-1]["ram"] - left[0]["ram"], MAX_RAM_GROWTH, "the second lap leaves more RAM in use"),
+        (left[-1]["vram"] - stock_left["vram"], MAX_LEFT, "/free leaves more VRAM in use than it does for stock"),
     ):
         if growth > most:
             yield f"{what}, by {growth / MB:.0f} MB"

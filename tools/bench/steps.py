@@ -14,7 +14,7 @@ def step_figures(prompts: Sequence[Json]) -> Json:
     figures = {"ms": statistics.median(status["ms_per_step"] for status in statuses)}
     if calls := sum(status["blocks"]["pack"] for status in statuses):
         figures["replayed"] = sum(status["graphs"]["replays"] for status in statuses) / calls
-    copied = (status["features"].get("streaming", {}).get("bytes", 0) / status["steps"] for status in statuses)
+    copied = (status["streamed_bytes"] / status["steps"] for status in statuses)
     return figures | {"copied_bytes": statistics.median(copied)}
 
 

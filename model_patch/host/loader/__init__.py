@@ -10,10 +10,10 @@ from ..types import Guider, Layer, Patcher
 from .addresses import Addresses
 from .contract import Contract
 from .load_order import is_loaded, loading_in_order
-from .ranking import keep_before_encoders
+from .ranking import prioritize_over_encoders
 from .reloading import loading_once
 
-__all__ = ["Loader", "Placement", "keep_before_encoders", "loading_once"]
+__all__ = ["Loader", "Placement", "loading_once", "prioritize_over_encoders"]
 
 
 class Placement(NamedTuple):
@@ -21,7 +21,7 @@ class Placement(NamedTuple):
     modulation_bytes: int = 0  # how much of that is modulation
     ordered: Mapping[Layer, int] | None = None  # if they may not all fit: the others and their sizes, block by block
     copies: Patcher | None = None  # a model of layers that stand in for some of those off the card
-    spare: int = 0  # bytes that we will put on the card later; without dynamic VRAM, no weight makes way then
+    reserved: int = 0  # bytes that we will put on the card later; without dynamic VRAM, no weight makes way then
     slots: int = 0  # likewise, but only if some of `ordered` stay off the card
 
 
@@ -34,11 +34,11 @@ class Loader:
         self._addresses = Addresses(patcher)
         self._copies_addresses = Addresses(placement.copies) if placement.copies else None
         self._placed, self._off_card = run.enter_context(ExitStack()), run.enter_context(ExitStack())
-        self._bring_back: Callable[[Layer], None] = lambda layer: None
+        self._allow_on_card: Callable[[Layer], None] = lambda layer: None
         self._unclaimed: list[Addresses] = []
         run.enter_context(self._loading(patcher))
         for one in filter(None, (patcher, placement.copies)):
-            self._placed.enter_context(prefetch.released_on_error(one.model))
+            self._placed.enter_context(prefetch.fetches_undone_on_error(one.model))
         if placement.copies:
             run.enter_context(loading_once(placement.copies))
         if patcher is guider.model_patcher:  # ComfyUI loads the clones for other cards along with it
@@ -62,7 +62,7 @@ class Loader:
             self._placed.enter_context(self._addresses.rearranged([*(ordered or ()), *off_card]))
             self._off_card.enter_context(overrides.never_page_locked(off_card))
             self._unclaimed = list(filter(None, (self._copies_addresses, self._addresses)))
-            self._bring_back = self._off_card.enter_context(overrides.off_card(off_card))
+            self._allow_on_card = self._off_card.enter_context(overrides.off_card(off_card))
         return 0 if contract.refusal else modulation_bytes
 
     def claim_room(self) -> None:
@@ -71,11 +71,11 @@ class Loader:
             with self._contract.checked():
                 self._unclaimed.pop(0).claim(self._placement.ordered or ())
 
-    def bring_back(self, layer: Layer) -> None:
+    def allow_on_card(self, layer: Layer) -> None:
         """Lets a layer onto the card after all."""
-        self._bring_back(layer)
+        self._allow_on_card(layer)
 
-    def bring_all_back(self) -> None:
+    def allow_all_on_card(self) -> None:
         self._off_card.close()
 
     def _load(self, load: Callable[..., object], patcher: Patcher, *args: Any, **kwargs: Any) -> object:
@@ -85,16 +85,16 @@ class Loader:
         saved = 0 if patcher.is_dynamic() else self._placement.modulation_bytes
         with (
             nullcontext() if patcher is self._patcher else self._loading(patcher),
-            overrides.sized(patcher, self._size - saved),
+            overrides.size_replaced(patcher, self._size - saved),
         ):
             return load(patcher, *args, **kwargs)
 
     @contextmanager
     def _loading(self, patcher: Patcher) -> Iterator[None]:
-        off_card, _, ordered, copies, spare, slots = self._placement
+        off_card, _, ordered, copies, reserved, slots = self._placement
         with ExitStack() as stack:
             if ordered and not patcher.is_dynamic():
-                in_order = loading_in_order(patcher, self._size, ordered, off_card, spare, slots, self._contract)
+                in_order = loading_in_order(patcher, self._size, ordered, off_card, reserved, slots, self._contract)
                 stack.enter_context(in_order)
             stack.enter_context(loading_once(patcher))
             if copies:

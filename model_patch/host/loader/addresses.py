@@ -15,7 +15,7 @@ from ....kernels.operation import round_up
 from .. import prefetch
 from ..types import BaseModel, Layer, Patcher
 from .contract import require
-from .reloading import are_same, traces_of_load
+from .reloading import are_same, load_markers
 
 Place = tuple[Any, int, int]  # ComfyUI's `_v`: the model's address range, an address in it, and a size
 CONTENTS = ("_v_signature", "_v_weight", "_v_bias")  # by which ComfyUI knows that a layer's pages hold its weights
@@ -23,7 +23,7 @@ ALIGNMENT = 4096  # a multiple of ComfyUI's
 CLAIM_STEP = 2**27  # bytes: less than a block
 
 
-class _Left(NamedTuple):
+class _LastRun(NamedTuple):
     """What the last run left in the pages."""
 
     layout: Hashable
@@ -31,28 +31,32 @@ class _Left(NamedTuple):
     contents: list[dict[str, object]]
 
 
-_left: WeakKeyDictionary[BaseModel, _Left] = WeakKeyDictionary()
+_last_run: WeakKeyDictionary[BaseModel, _LastRun] = WeakKeyDictionary()
 
 
 class Addresses:
     """Made before the run's load, which would hide that another has come since our last."""
 
     def __init__(self, patcher: Patcher) -> None:
-        self._patcher, left = patcher, _left.pop(patcher.model, None)
-        self._left = left if left and are_same(left.load, traces_of_load(patcher)) else None
+        self._patcher, last_run = patcher, _last_run.pop(patcher.model, None)
+        self._last_run = last_run if last_run and are_same(last_run.load, load_markers(patcher)) else None
         self._places: dict[Layer, Place] = {}
 
     @contextmanager
     def rearranged(self, last: Sequence[Layer]) -> Iterator[None]:
         """`last` get the highest addresses, in their order. The other layers keep ComfyUI's order."""
         model = self._patcher.model
-        stocks: dict[Layer, Place] = {layer: vars(layer)["_v"] for layer in model.modules() if "_v" in vars(layer)}
-        pages = _range_of(stocks)
-        self._places = ours = _rearranged(stocks, last)
+        originals: dict[Layer, Place] = {layer: vars(layer)["_v"] for layer in model.modules() if "_v" in vars(layer)}
+        pages = _range_of(originals)
+        self._places = ours = _rearranged(originals, last)
         places = tuple((id(layer), *place[1:]) for layer, place in ours.items())
-        left = self._left
-        if left and left.layout == (model.current_weight_patches_uuid, places) and not any(map(_was_filled, stocks)):
-            contents = left.contents
+        last_run = self._last_run
+        if (
+            last_run
+            and last_run.layout == (model.current_weight_patches_uuid, places)
+            and not any(map(_was_filled, originals))
+        ):
+            contents = last_run.contents
         else:
             contents = [{} for _ in ours]
             pages.free_memory(pages.loaded_size())
@@ -62,9 +66,11 @@ class Addresses:
         try:
             yield
         finally:
-            prefetch.release(model)  # while the layers have the addresses that were pinned
-            contents = [_move(layer, stocks[layer], {}) for layer in ours]
-            _left[model] = _Left((model.current_weight_patches_uuid, places), traces_of_load(self._patcher), contents)
+            prefetch.undo_partial_fetches(model)  # while the layers have the addresses that were pinned
+            contents = [_move(layer, originals[layer], {}) for layer in ours]
+            _last_run[model] = _LastRun(
+                (model.current_weight_patches_uuid, places), load_markers(self._patcher), contents
+            )
 
     def claim(self, layers: Iterable[Layer]) -> None:
         """Maps the pages of `layers`, which are in the order of their addresses, for as long as the card has room.
@@ -91,17 +97,17 @@ def _range_of(places: dict[Layer, Place]) -> Any:
     return ranges.pop()
 
 
-def _rearranged(stocks: dict[Layer, Place], last: Sequence[Layer]) -> dict[Layer, Place]:
+def _rearranged(originals: dict[Layer, Place], last: Sequence[Layer]) -> dict[Layer, Place]:
     """Each layer keeps the room that it has up to the next, and so its alignment."""
-    layers = sorted(stocks, key=lambda layer: stocks[layer][1])
-    room = {layer: stocks[after][1] - stocks[layer][1] for layer, after in pairwise(layers)}
-    pages, _, size = stocks[layers[-1]]
+    layers = sorted(originals, key=lambda layer: originals[layer][1])
+    room = {layer: originals[after][1] - originals[layer][1] for layer, after in pairwise(layers)}
+    pages, _, size = originals[layers[-1]]
     room[layers[-1]] = round_up(size, ALIGNMENT)
-    require(all(room[layer] >= stocks[layer][2] for layer in layers), "its layers share addresses")
-    rank, first = {layer: rank for rank, layer in enumerate(last)}, stocks[layers[0]][1]
+    require(all(room[layer] >= originals[layer][2] for layer in layers), "its layers share addresses")
+    rank, first = {layer: rank for rank, layer in enumerate(last)}, originals[layers[0]][1]
     layers.sort(key=lambda layer: rank.get(layer, -1))
     starts = accumulate((room[layer] for layer in layers), initial=first)
-    return {layer: (pages, start, stocks[layer][2]) for layer, start in zip(layers, starts, strict=False)}
+    return {layer: (pages, start, originals[layer][2]) for layer, start in zip(layers, starts, strict=False)}
 
 
 def _was_filled(layer: Layer) -> bool:

@@ -32,11 +32,11 @@ def loading_in_order(
     size: int,
     ordered: Mapping[Layer, int],
     off_card: Collection[Layer],
-    spare: int,
+    reserved: int,
     slots: int,
     contract: Contract,
 ) -> overrides.Override:
-    """Loads as many of `ordered`, which gives their sizes, as leave `spare` bytes of ComfyUI's allowance free.
+    """Loads as many of `ordered`, which gives their sizes, as leave `reserved` bytes of ComfyUI's allowance free.
 
     If that is not all, `slots` more bytes stay free.
     Modules that are in neither collection come first. `size` is the whole model's.
@@ -47,20 +47,20 @@ def loading_in_order(
 
     def load_what_fits(device: torch.device, extra_memory: float = 0, **options: Any) -> object:
         allowance = patcher.loaded_size() + extra_memory
-        room = allowance - spare - unlisted
+        room = allowance - reserved - unlisted
         if room >= 0 and contract.refusal is None:
             room -= slots if room < sum(ordered.values()) else 0
             left_out = set(layers[sum(total <= room for total in accumulate(ordered.values())) :])
             with contract.checked():
                 return load_without(left_out, device, options)
-        with overrides.sized(patcher, size):
+        with overrides.size_replaced(patcher, size):
             return partially_load(device, allowance - patcher.loaded_size(), **options)
 
     def load_without(left_out: set[Layer], device: torch.device, options: dict[str, Any]) -> object:
         def load_the_rest(*_: object, **how: Any) -> None:
             if not (_has_own_weights(patcher) and all(map(is_loaded, set(_weighted(patcher)) - left_out))):
                 entries, allowance = _arranged(_entries(patcher), left_out)
-                with overrides.only_listed(patcher, entries), overrides.left_in_the_file(patcher):
+                with overrides.load_list_replaced(patcher, entries), overrides.kept_memory_mapped(patcher):
                     load(device, **how | {"lowvram_model_memory": allowance, "full_load": False})
 
         with _claiming_the_weights(patcher), overrides.load_replaced(patcher, load_the_rest):
@@ -113,7 +113,7 @@ def is_loaded(layer: Layer) -> bool:
 
 def _unload(patcher: Patcher, layers: Collection[Layer]) -> None:
     if layers:
-        with overrides.only_listed(patcher, [entry for entry in _entries(patcher) if entry[3] in layers]):
+        with overrides.load_list_replaced(patcher, [entry for entry in _entries(patcher) if entry[3] in layers]):
             patcher.partially_unload(patcher.offload_device, 1e32)
 
 

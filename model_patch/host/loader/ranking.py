@@ -12,7 +12,7 @@ from ..types import Patcher
 from .contract import Contract
 
 
-def keep_before_encoders(patchers: Sequence[Patcher], pages: Sequence[Pages]) -> None:
+def prioritize_over_encoders(patchers: Sequence[Patcher], pages: Sequence[Pages]) -> None:
     """Makes the text encoders stream where there is no room, instead of evicting these models and pages.
 
     Dynamic VRAM evicts whatever was loaded longest ago. But an encoder is read once a prompt, so keeping it saves one
@@ -30,7 +30,7 @@ def keep_before_encoders(patchers: Sequence[Patcher], pages: Sequence[Pages]) ->
                 if addresses := getattr(model(), "dynamic_vbars", {}).get(device):
                     addresses.prioritize()
             for one in filter(None, (reference() for reference in kept)):
-                one.rank_first()
+                one.evict_last()
 
     after_load()
     for encoder in loaded_patchers(device):

@@ -1,4 +1,4 @@
-"""Spares a model that is already staged ComfyUI's pass over all of its layers.
+"""Skips ComfyUI's pass over all layers for a model that is already staged.
 
 Under dynamic VRAM that pass runs before every sampling, and takes 0.1 to 0.3 s for the 20B model. It attaches LoRAs
 and uploads the smallest weights anew, so it changes nothing if the same patcher made the last one.
@@ -20,17 +20,17 @@ WATCHED_MODULES = 100
 LARGEST_READ = 4096  # values
 
 _staged: WeakKeyDictionary[Patcher, tuple[object, ...]] = WeakKeyDictionary()
-_idle: dict[type, bool] = {}  # by the patcher's class: whether a repeated pass was seen to change nothing
+_reload_is_noop: dict[type, bool] = {}  # by the patcher's class: whether a repeated pass was seen to change nothing
 
 
-def traces_of_load(patcher: Patcher) -> tuple[object, ...]:
+def load_markers(patcher: Patcher) -> tuple[object, ...]:
     """Any clone's load makes new backups, which all clones share, and an unload removes them."""
     return getattr(patcher.model, "current_weight_patches_uuid", None), *patcher.backup.values()
 
 
-def _traces(patcher: Patcher) -> tuple[object, ...]:
+def _markers(patcher: Patcher) -> tuple[object, ...]:
     swapped = (module for name, module in patcher.object_patches.items() if name.startswith("diffusion_model"))
-    return patcher.patches_uuid, patcher.load_device, *traces_of_load(patcher), *swapped
+    return patcher.patches_uuid, patcher.load_device, *load_markers(patcher), *swapped
 
 
 def are_same(before: Sequence[object], now: Sequence[object]) -> bool:
@@ -56,7 +56,7 @@ def _contents(weight: Tensor | None) -> object:
     return _outline(weight), weight.float().nan_to_num().tolist()
 
 
-def _look(patcher: Patcher) -> list[object]:
+def _snapshot(patcher: Patcher) -> list[object]:
     """The blocks are all alike, so those at both ends stand for the rest."""
     modules = list(patcher.model.modules())
     return [
@@ -78,17 +78,22 @@ def loading_once(patcher: Patcher) -> overrides.Override:
     def load_what_changed(*args: Any, **kwargs: Any) -> None:
         unchanged, before, old = False, None, []
         with Contract().checked():  # without a verdict, the pass runs
-            staged = are_same(_staged.pop(patcher, ()), _traces(patcher)) and not kwargs.get("dirty")
-            if staged and owner not in _idle:
-                before, old = _look(patcher), [(module, dict(module._parameters)) for module in patcher.model.modules()]
-            unchanged = staged and _idle.get(owner, False)
+            staged = are_same(_staged.pop(patcher, ()), _markers(patcher)) and not kwargs.get("dirty")
+            if staged and owner not in _reload_is_noop:
+                before, old = (
+                    _snapshot(patcher),
+                    [(module, dict(module._parameters)) for module in patcher.model.modules()],
+                )
+            unchanged = staged and _reload_is_noop.get(owner, False)
         with overrides.no_layers_to_load(patcher) if unchanged else nullcontext():
             load(*args, **kwargs)
         with Contract().checked():
             if before is not None:
-                _idle[owner] = _look(patcher) == before
-                for module, parameters in old if _idle[owner] else ():  # the new are equal, and graphs read the old
+                _reload_is_noop[owner] = _snapshot(patcher) == before
+                for module, parameters in (
+                    old if _reload_is_noop[owner] else ()
+                ):  # the new are equal, and graphs read the old
                     module._parameters.update(parameters)
-            _staged[patcher] = _traces(patcher)
+            _staged[patcher] = _markers(patcher)
 
     return overrides.load_replaced(patcher, load_what_changed) if overrides.can_skip_layers(patcher) else nullcontext()

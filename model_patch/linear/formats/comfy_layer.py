@@ -17,8 +17,8 @@ OTHER_TYPE = Refusal("the weights are stored in another type than the model comp
 
 class ComfyLayer:
     dtype: torch.dtype  # of the values on the card
-    serves_encoder = False
-    why_called_if_patched = None
+    supports_encoder = False
+    why_own_forward_if_patched = None
 
     @property
     def is_quantized(self) -> bool:
@@ -39,7 +39,7 @@ class ComfyLayer:
         """Stock rounds a streamed layer's patch only if it multiplies in 8 bits. To round others would lose to it."""
         return not self.stock_quantizes_input
 
-    def moves_freely(self, patcher: Patcher, name: str) -> bool:
+    def is_same_offloaded(self, patcher: Patcher, name: str) -> bool:
         return False
 
     def type_refusal(self, layer: Layer, dtype: torch.dtype, dynamic: bool) -> Refusal | None:
@@ -49,8 +49,8 @@ class ComfyLayer:
     def size(self, layer: Layer) -> int:
         return layer.in_features * layer.out_features * self.dtype.itemsize
 
-    def is_plain(self, layer: Layer) -> bool:
-        return modules.is_plain(layer)
+    def is_unmodified(self, layer: Layer) -> bool:
+        return modules.is_unmodified(layer)
 
     def tensors(self, layer: Layer) -> list[Tensor]:
         return layers.own_tensors(layer)

@@ -12,10 +12,10 @@ from ...host import layers
 from ...host.types import Layer
 from ..matmul import Matmuls, Product
 from .comfy_layer import ComfyLayer, multiply_in_16_bits
-from .protocol import Choice, Rounding, Use
+from .protocol import Choice, LayerUse, Rounding
 
 
-class Copy(Layer):
+class QuantizedCopy(Layer):
     """ComfyUI loads, streams and evicts a weight and a bias and no more, so `bias` starts with the row scales."""
 
     comfy_cast_weights = True
@@ -37,16 +37,16 @@ class Converted(ComfyLayer):
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "Converted | None":
-        return cls(layer.format) if isinstance(layer, Copy) else None
+        return cls(layer.format) if isinstance(layer, QuantizedCopy) else None
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.format.dtype
 
-    def is_plain(self, layer: Layer) -> bool:
+    def is_unmodified(self, layer: Layer) -> bool:
         return True  # no other pack knows of it
 
-    def choose(self, use: Use) -> Choice:
+    def choose(self, use: LayerUse) -> Choice:
         return Choice(self.format)
 
     def weight_rounding(self, input_format: Format | None) -> Rounding:

@@ -9,7 +9,7 @@ from ...host.layers import Operations, describe
 from ...host.types import Layer
 from ..matmul import Matmuls, Product
 from .comfy_layer import ComfyLayer, multiply_in_16_bits
-from .protocol import Choice, Use
+from .protocol import Choice, LayerUse
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Dense(ComfyLayer):
     dtype: torch.dtype
     protected: bool = False  # a quantised file has left this layer in 16 bits, presumably for a reason
     stock_is_dense = True
-    serves_encoder = True
+    supports_encoder = True
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "Dense | None":
@@ -26,7 +26,7 @@ class Dense(ComfyLayer):
             return None
         return cls(stored.dtype, protected=stored.operations is Operations.MIXED)
 
-    def choose(self, use: Use) -> Choice:
+    def choose(self, use: LayerUse) -> Choice:
         if not use.wants_8_bits or self.protected:
             return Choice()
         return Choice(Format.FP8 if use.card.kind.product == "fp8" else Format.ROTATED_INT8, copy=True)

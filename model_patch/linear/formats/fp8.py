@@ -12,7 +12,7 @@ from ...host.layers import Operations, describe
 from ...host.types import Layer
 from ..matmul import Matmuls, Product
 from .comfy_layer import ComfyLayer, multiply_in_16_bits
-from .protocol import Choice, Role, Use
+from .protocol import Choice, LayerUse, Role
 
 E4M3 = torch.float8_e4m3fn
 LAYOUTS = ("TensorCoreFP8Layout", "TensorCoreFP8E4M3Layout", "TensorCoreFP8E5M2Layout")
@@ -25,7 +25,7 @@ class Fp8(ComfyLayer):
     stock_input: Format | None = None
     protected: bool = False  # the file keeps this layer out of 8-bit arithmetic
     rotatable: bool = True
-    serves_encoder = True
+    supports_encoder = True
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "Fp8 | None":
@@ -53,7 +53,7 @@ class Fp8(ComfyLayer):
     def streams_patch_in_16_bits(self, mode: str) -> bool:
         return mode == "8bit" or not self.stock_quantizes_input
 
-    def choose(self, use: Use) -> Choice:
+    def choose(self, use: LayerUse) -> Choice:
         unpacked = Choice(Format.ROTATED_INT8 if self.rotatable else None)
         if use.mode == "fast":
             if not (self.stock_input and use.role.many_rows and use.card.fp8):

@@ -17,9 +17,9 @@ from ...host import gguf, modules
 from ...host.layers import has_functions
 from ...host.types import Layer, Patcher
 from ..matmul import Matmuls, Product
-from .protocol import Choice, Rounding, Use
+from .protocol import Choice, LayerUse, Rounding
 
-MOST_LAYERS = 3  # in one launch
+MAX_LAYERS = 3  # in one launch
 OWN_PATCHES = Refusal(
     "the GGUF loader patches some weights at each call, as it does for LoRAs that cannot stay beside them",
     "Use plain LoRAs, not LoKr, LoHa or DoRA, and no node that places the model's layers.",
@@ -33,9 +33,9 @@ class Gguf:
     is_quantized = True
     stock_quantizes_input = False
     stock_is_dense = False  # loaders differ in how they round while they unpack
-    serves_encoder = False
+    supports_encoder = False
     patch_rounding = Rounding.NONE  # the loader never writes into a packed weight
-    why_called_if_patched = OWN_PATCHES
+    why_own_forward_if_patched = OWN_PATCHES
 
     @classmethod
     def recognise(cls, layer: Layer, dynamic: bool) -> "Gguf | None":
@@ -56,9 +56,9 @@ class Gguf:
     def size(self, layer: Layer) -> int:
         return math.prod(self.shape(layer))
 
-    def is_plain(self, layer: Layer) -> bool:
+    def is_unmodified(self, layer: Layer) -> bool:
         """Its class is another pack's, and has a type only if it is one that we know."""
-        return gguf.weight_type(layer) == self.type and modules.is_plain(layer, ("",))
+        return gguf.weight_type(layer) == self.type and modules.is_unmodified(layer, ("",))
 
     def weight_rounding(self, input_format: Format | None) -> Rounding:
         return Rounding.INT8 if input_format else Rounding.NONE
@@ -66,14 +66,14 @@ class Gguf:
     def streams_patch_in_16_bits(self, mode: str) -> bool:
         return True
 
-    def moves_freely(self, patcher: Patcher, name: str) -> bool:
+    def is_same_offloaded(self, patcher: Patcher, name: str) -> bool:
         """The loader's patcher would bake a patch into an F32 or F16 tensor a second time when that came back."""
         return not gguf.has_baked_patch(patcher, name)
 
     def type_refusal(self, layer: Layer, dtype: torch.dtype, dynamic: bool) -> Refusal | None:
         return None  # it is unpacked to whichever type the model has
 
-    def choose(self, use: Use) -> Choice:
+    def choose(self, use: LayerUse) -> Choice:
         return Choice(Format.ROTATED_INT8 if use.wants_8_bits else None)
 
     def tensors(self, layer: Layer) -> list[Tensor]:
@@ -81,7 +81,7 @@ class Gguf:
 
     @contextmanager
     def fetch(self, layer: Layer, like: Tensor, requantize: bool) -> Iterator[Weight]:
-        """A layer that is off the card stays there, packed, for the ferry to bring."""
+        """A layer that is off the card stays there, packed, for the uploader to bring."""
         if has_functions(layer):
             with gguf.fetch_patched(layer, like) as weight:
                 yield weight
@@ -89,7 +89,7 @@ class Gguf:
             yield gguf.stored(layer)
 
     def for_joint_launch(self, matmuls: Matmuls, weight: Weight, like: Tensor, slot: int) -> Weight:
-        shape = (MOST_LAYERS, len(weight.data), self.packing.width(weight.data))
+        shape = (MAX_LAYERS, len(weight.data), self.packing.width(weight.data))
         return self._widened(matmuls, weight, matmuls.arena.take("weight", shape, like.dtype)[slot], few_rows=True)
 
     def multiply(self, matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:
@@ -108,9 +108,9 @@ class Gguf:
 
     def _widened(self, matmuls: Matmuls, weight: Weight, out: Tensor, few_rows: bool) -> Weight:
         """For few rows, adding the LoRA to the product is cheaper than adding it to the weight."""
-        inside, beside = (None, weight.lora) if few_rows else (weight.lora, None)
-        matmuls.ops.run(unpack, weight._replace(lora=inside), self.packing, out)
-        return weight._replace(data=out, lora=beside)
+        merged, unmerged = (None, weight.lora) if few_rows else (weight.lora, None)
+        matmuls.ops.run(unpack, weight._replace(lora=merged), self.packing, out)
+        return weight._replace(data=out, lora=unmerged)
 
 
 def unknown_type(layer: Layer) -> Refusal | None:

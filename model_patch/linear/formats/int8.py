@@ -9,7 +9,7 @@ from ...host.layers import INT8_LAYOUT, describe
 from ...host.types import Layer
 from ..matmul import Matmuls, Product
 from .comfy_layer import ComfyLayer, multiply_in_16_bits
-from .protocol import Choice, Use
+from .protocol import Choice, LayerUse
 
 FORMATS = {None: Format.INT8, ROTATION_GROUP: Format.ROTATED_INT8}  # by the columns that are rotated together
 
@@ -28,7 +28,7 @@ class Int8(ComfyLayer):
             return None
         return cls(FORMATS[stored.rotation]) if stored.rotation in FORMATS else None
 
-    def choose(self, use: Use) -> Choice:
+    def choose(self, use: LayerUse) -> Choice:
         return Choice(self.stock_input)
 
     def multiply(self, matmuls: Matmuls, product: Product, layer: Layer, weight: Weight) -> None:

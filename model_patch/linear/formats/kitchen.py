@@ -19,7 +19,7 @@ from ...host.layers import describe
 from ...host.types import Layer
 from ..matmul import Matmuls, Product
 from .comfy_layer import ComfyLayer, multiply_in_16_bits
-from .protocol import Choice, Rounding, Use
+from .protocol import Choice, LayerUse, Rounding
 
 INT4_GENERATION = 8  # comfy-kitchen multiplies in int4 on RTX 30 and 40 and on the A100, and in int8 elsewhere
 
@@ -57,7 +57,7 @@ class Kitchen(ComfyLayer):
     def size(self, layer: Layer) -> int:
         return sum(part.nbytes for part in kitchen.parts(layer.weight, None) if isinstance(part, Tensor))
 
-    def choose(self, use: Use) -> Choice:
+    def choose(self, use: LayerUse) -> Choice:
         in_int4 = self.int4 and use.card.capability[0] == INT4_GENERATION
         if use.role.many_rows and (in_int4 if self.layout.rotated else not self.full_precision):
             return Choice(native=True)
@@ -81,9 +81,9 @@ class Kitchen(ComfyLayer):
         out = matmuls.arena.take(_buffer(slot), self._shape(weight), dtype)  # even if not needed until the next call
         if not _is_packed(weight):
             return weight
-        inside, beside = (None, weight.lora) if few_rows else (weight.lora, None)
-        matmuls.ops.run(dequantize, weight._replace(lora=inside), self.layout, out)
-        return Weight(out, weight.bias, lora=beside)
+        merged, unmerged = (None, weight.lora) if few_rows else (weight.lora, None)
+        matmuls.ops.run(dequantize, weight._replace(lora=merged), self.layout, out)
+        return Weight(out, weight.bias, lora=unmerged)
 
     def _in_int8(self, matmuls: Matmuls, weight: Weight, slot: int) -> Weight:
         rows = matmuls.arena.take_quantized(_buffer(slot), (1, *self._shape(weight)), Format.ROTATED_INT8)

@@ -17,20 +17,20 @@ class Role(Enum):
     """What a layer does in its block, as far as that bears on its arithmetic."""
 
     IMAGE = "image"  # many rows, so bound by arithmetic
-    FRAGILE = "fragile"  # many rows, but the picture suffers when it is quantised
+    SENSITIVE = "sensitive"  # many rows, but the picture suffers when it is quantised
     TEXT = "text"  # few rows, so bound by reading the weight
     TEXT_QKV = "text qkv"  # likewise, and three of them can share a launch
     MODULATION = "modulation"  # a row for each timestep, so needed only for a new one
 
     @property
     def many_rows(self) -> bool:
-        return self in (Role.IMAGE, Role.FRAGILE)
+        return self in (Role.IMAGE, Role.SENSITIVE)
 
     def wants_8_bits(self, mode: str) -> bool:
         return mode == "8bit" and self is Role.IMAGE
 
 
-class Use(NamedTuple):
+class LayerUse(NamedTuple):
     """How a layer is used in mode `fast` or `8bit`, on a card that runs our kernels."""
 
     mode: str
@@ -81,7 +81,7 @@ class WeightFormat(Protocol):
         """Whether stock only casts the weight and calls `F.linear`, which we can do to the bit."""
 
     @property
-    def serves_encoder(self) -> bool:
+    def supports_encoder(self) -> bool:
         """Whether the text encoder's fast block takes it. That keeps every input in 16 bits."""
 
     @property
@@ -89,7 +89,7 @@ class WeightFormat(Protocol):
         """Of a weight that a patch is baked into."""
 
     @property
-    def why_called_if_patched(self) -> Refusal | None:
+    def why_own_forward_if_patched(self) -> Refusal | None:
         """Why only the layer's own forward serves when it is patched at each call."""
 
     def weight_rounding(self, input_format: Format | None) -> Rounding:
@@ -98,7 +98,7 @@ class WeightFormat(Protocol):
     def streams_patch_in_16_bits(self, mode: str) -> bool:
         """Whether a layer that streams is spared `patch_rounding`."""
 
-    def moves_freely(self, patcher: Patcher, name: str) -> bool:
+    def is_same_offloaded(self, patcher: Patcher, name: str) -> bool:
         """Whether the layer computes alike on the card and off it, even without dynamic VRAM."""
 
     def type_refusal(self, layer: Layer, dtype: torch.dtype, dynamic: bool) -> Refusal | None:
@@ -107,10 +107,10 @@ class WeightFormat(Protocol):
     def size(self, layer: Layer) -> int:
         """Of the weight on the card, in bytes."""
 
-    def is_plain(self, layer: Layer) -> bool:
+    def is_unmodified(self, layer: Layer) -> bool:
         """Whether calling the layer would do what we do in its place, and no more."""
 
-    def choose(self, use: Use) -> Choice: ...
+    def choose(self, use: LayerUse) -> Choice: ...
 
     def tensors(self, layer: Layer) -> list[Tensor]:
         """Those whose addresses a graph would hold."""

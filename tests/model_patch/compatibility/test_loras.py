@@ -131,7 +131,7 @@ def test_a_weight_wrapper_that_changes_at_every_step(plain):
 
 @pytest.mark.parametrize("mode", [*MODES, "8bit"])
 def test_a_new_seed_repeats_no_load_conversion_or_capture(monkeypatch, mode):
-    monkeypatch.setattr(memory, "room", lambda device: 2**40)  # other processes may fill the card meanwhile
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**40)  # other processes may fill the card meanwhile
     ours = moded(with_lora(narrow(), lora_file(targets=EVERYWHERE)), mode)
     patched, calculate = [], comfy.lora.calculate_weight
 

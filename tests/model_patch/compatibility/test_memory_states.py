@@ -126,7 +126,7 @@ def test_blocks_replay_whether_they_are_resident_or_stream(mode):
 def test_on_a_small_card_the_blocks_that_stay_are_whole(monkeypatch, mode, format):
     """In ComfyUI's own order, this share holds modulation and some of the MLPs."""
     resident = sample(moded(load(format=format), mode))
-    monkeypatch.setattr(memory, "room", lambda device: 2**30)  # enough for the LoRA's factors
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**30)  # enough for the LoRA's factors
     with room_for(0.65):
         ours = moded(load(format=format), mode)
         assert torch.equal(sample(ours), resident)
@@ -144,14 +144,14 @@ def test_a_model_is_in_our_order_only_while_we_run(monkeypatch):
         pairs = sorted(zip(found[::2], found[1::2], strict=True))
         return [address for pair in pairs for address in pair] == sorted(found)
 
-    monkeypatch.setattr(memory, "room", lambda device: 2**40)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**40)
     stock = load()
     blocks, ours = stock.model.diffusion_model.transformer_blocks, moded(stock)
     sample(stock)  # on Hopper, stock's first run in a process differs from its repeats
     expected = sample(stock), sample(ours)
     stocks, during = addresses(), watching(ours, addresses)
     assert not lie_block_by_block(stocks)
-    monkeypatch.setattr(memory, "room", lambda device: 0)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 0)
     for _ in range(2):
         for _ in range(3):
             assert torch.equal(sample(ours), expected[1])
@@ -168,7 +168,7 @@ def test_a_model_is_in_our_order_only_while_we_run(monkeypatch):
 def test_the_blocks_stay_on_a_card_whose_address_range_is_shorter_than_the_model(monkeypatch, before):
     """As on a real card, whose size bounds the range. Modulation is a third of the model."""
     expected = sample(moded(load(), "fast"))
-    monkeypatch.setattr(memory, "room", lambda device: 0)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 0)
     with room_for(0.9):
         stock = load()
         if before != "nothing":
@@ -185,9 +185,9 @@ def test_the_blocks_stay_on_a_card_whose_address_range_is_shorter_than_the_model
 @dynamic_only
 def test_copies_that_are_put_in_order_later_stay_on_the_card(monkeypatch):
     ours = moded(load(), "8bit")
-    monkeypatch.setattr(memory, "room", lambda device: 2**40)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**40)
     expected = [sample(ours) for _ in range(3)][-1]  # by then ComfyUI's pass over the layers is skipped
-    monkeypatch.setattr(memory, "room", lambda device: 2**30)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**30)
     assert torch.equal(sample(ours), expected)
     assert_fast_path(ours)
 
@@ -196,7 +196,7 @@ def test_copies_that_are_put_in_order_later_stay_on_the_card(monkeypatch):
 @dynamic_only
 @pytest.mark.parametrize("room", [0, 2**40], ids=["rearranged", "in ComfyUI's order"])
 def test_running_out_of_memory_inside_a_fetch_leaves_no_layer_on_other_weights(monkeypatch, room):
-    monkeypatch.setattr(memory, "room", lambda device: room)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: room)
     stock, resolve = load(), comfy.ops.resolve_cast_module_with_vbar
     sample(stock)  # on Hopper, stock's first run in a process differs from its repeats
     expected, ours = (sample(stock), sample(moded(load()))), moded(stock)

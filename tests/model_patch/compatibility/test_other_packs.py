@@ -225,4 +225,4 @@ def test_the_sampler_follows_a_model_that_was_patched_in_place():
 
 def test_a_model_that_another_pack_leaked_does_not_stop_the_placement(monkeypatch):
     monkeypatch.setattr(comfy.model_management, "loaded_models", lambda: [None])
-    assert memory.room(comfy.model_management.get_torch_device()) > 0
+    assert memory.vram_budget(comfy.model_management.get_torch_device()) > 0

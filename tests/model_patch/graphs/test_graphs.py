@@ -37,7 +37,7 @@ def test_replay_equals_no_replay_for_both_cfg_passes(mode, native):
 
 
 def test_thirty_prompt_lengths_keep_a_bounded_number_of_graphs(monkeypatch):
-    monkeypatch.setattr(store, "KEPT", 24)
+    monkeypatch.setattr(store, "MAX_KEPT_GRAPHS", 24)
     stock = model()
     ours = moded(stock, "exact")
     results = []
@@ -52,7 +52,7 @@ def test_thirty_prompt_lengths_keep_a_bounded_number_of_graphs(monkeypatch):
 def test_a_size_in_use_keeps_its_graphs_while_others_come_and_go(monkeypatch, mode):
     """Freeing a graph must leave the others their cuBLAS workspace."""
     kept = 2 * 4 + (mode == "exact")  # two sizes, and exact's graph of the modulation
-    monkeypatch.setattr(store, "KEPT", kept)
+    monkeypatch.setattr(store, "MAX_KEPT_GRAPHS", kept)
     ours, usual = moded(model(), mode), {"size": (512, 512), "cfg": 1.0}
     expected = [sample(ours, **usual) for _ in range(2)][-1]
     for side in (256, 288, 320, 256):

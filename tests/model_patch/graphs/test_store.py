@@ -10,7 +10,7 @@ from qwen_fast.kernels.operation import Eager
 from qwen_fast.model_patch.graphs import store
 from qwen_fast.model_patch.graphs.arena import Arena
 from qwen_fast.model_patch.graphs.store import GraphStore, Outcome
-from qwen_fast.model_patch.host.residency import Pinned, Source
+from qwen_fast.model_patch.host.residency import Pinned, WeightSource
 from qwen_fast.model_patch.report.counters import Report
 
 pytest.importorskip("triton")
@@ -36,7 +36,7 @@ class Stage:
         return [self.once(key, self._work) for _ in range(times)]
 
     def once(self, key, work):
-        with Pinned([Source(self.layer)], CPU) as pinned:
+        with Pinned([WeightSource(self.layer)], CPU) as pinned:
             return self.graphs.run(key, pinned, work, self)
 
     def _work(self):
@@ -111,7 +111,7 @@ def test_a_buffer_that_grows_drops_every_graph(stage):
 @pytest.mark.parametrize("allocates", [True, False])
 def test_only_a_stage_that_allocates_needs_free_vram(stage, allocates):
     stage.allocates, stage.room = allocates, False
-    assert stage.run(2)[1] == (Outcome(refusal=store.CROWDED) if allocates else CAPTURED)
+    assert stage.run(2)[1] == (Outcome(refusal=store.LOW_VRAM) if allocates else CAPTURED)
 
 
 def test_a_failed_capture_runs_the_stage_and_says_why(stage):
@@ -123,12 +123,12 @@ def test_a_failed_capture_runs_the_stage_and_says_why(stage):
 
 
 def test_the_store_is_bounded(stage, monkeypatch):
-    monkeypatch.setattr(store, "MOST", 2)
-    assert [stage.run(2, key)[1] for key in "abc"] == [CAPTURED, CAPTURED, Outcome(refusal=store.FULL)]
+    monkeypatch.setattr(store, "MAX_GRAPHS", 2)
+    assert [stage.run(2, key)[1] for key in "abc"] == [CAPTURED, CAPTURED, Outcome(refusal=store.TOO_MANY_GRAPHS)]
 
 
 def test_between_runs_the_least_recently_used_graphs_leave(stage, monkeypatch):
-    monkeypatch.setattr(store, "KEPT", 2)
+    monkeypatch.setattr(store, "MAX_KEPT_GRAPHS", 2)
     for key in "abac":
         stage.run(2, key)
     stage.graphs.finish()
@@ -145,15 +145,15 @@ def test_the_next_run_tries_again_after_a_failed_capture(stage):
 
 def test_graphs_go_with_the_workspace_that_they_point_at(stage, monkeypatch):
     stage.run(2)
-    stage.graphs.verify()
+    stage.graphs.drop_if_stale()
     assert stage.run() == [REPLAYED]
     monkeypatch.setattr(stand_ins.Recorder, "has_its_workspace", lambda self: False)
-    stage.graphs.verify()
+    stage.graphs.drop_if_stale()
     assert stage.run() == [CAPTURED]
 
 
 def test_a_capture_that_needs_a_new_buffer_fails_before_it_allocates(stage):
-    names = iter(["rehearsed", "new", "new"])
+    names = iter(["warmed up", "new", "new"])
 
     def work():
         stage.arena.take(next(names), (4,), torch.float32)

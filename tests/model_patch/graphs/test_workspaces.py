@@ -15,7 +15,7 @@ from qwen_fast.model_patch.report.counters import Report
 CPU = torch.device("cpu")
 
 
-class Caller:
+class StageContext:
     def __init__(self, room):
         self.report, self.graphs, self.has_room_to_allocate = Report(), store.GraphStore(CPU), lambda: room
         self.ops, self.arena = Dispatcher(self.report, {}), Arena(CPU, self.graphs.drop)
@@ -42,9 +42,9 @@ def test_a_product_that_allocates_its_workspace_needs_room(monkeypatch, allocate
     pytest.importorskip("triton")
     monkeypatch.setattr(store, "Recorder", stand_ins.Recorder)
     monkeypatch.setattr(stand_ins.Recorder, "cublas_allocates", allocates)
-    caller = Caller(room)
+    context = StageContext(room)
     with Pinned([], CPU) as pinned:
-        _, outcome = (caller.graphs.run("key", pinned, caller.multiply, caller) for _ in range(2))
+        _, outcome = (context.graphs.run("key", pinned, context.multiply, context) for _ in range(2))
     assert outcome.captured == captured
     assert captured or "TORCH_CUBLAS_WORKSPACE_CACHE=1" in outcome.refusal.fix
 

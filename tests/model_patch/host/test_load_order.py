@@ -18,8 +18,8 @@ from sampling import BRIEF, assert_fast_path, moded, model, sample, states
 from qwen_fast.kernels import probes
 from qwen_fast.model_patch import preparation
 from qwen_fast.model_patch.host import memory
-from qwen_fast.model_patch.linear import ferry
-from qwen_fast.model_patch.linear.decision import PLACED
+from qwen_fast.model_patch.linear import uploader
+from qwen_fast.model_patch.linear.decision import PLACED_BY_ANOTHER_PACK
 from qwen_fast.model_patch.report.counters import Report
 from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.settings import Settings
@@ -29,15 +29,15 @@ from qwen_fast.tools.seeded import MODULATION
 BLOCKS = 3
 TYPES = ["Q4_K"]
 FIRST_TO_STREAM = (1, 2, 0)
-TO_COME, SLOTS_TO_COME = preparation._to_come, preparation._slots_to_come
+TO_COME, SLOTS_TO_COME = preparation._bytes_to_reserve, preparation._slot_bytes_to_reserve
 
 
 @pytest.fixture(autouse=True)
 def _a_small_card(monkeypatch):
     """The workflow does not fit, and narrow LoRAs do. Planning launches no kernel, so a CPU may pass for a card."""
-    monkeypatch.setattr(memory, "room", lambda device: 2**30)
-    monkeypatch.setattr(preparation, "_to_come", lambda state, taken: 0)
-    monkeypatch.setattr(preparation, "_slots_to_come", lambda *_: 0)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**30)
+    monkeypatch.setattr(preparation, "_bytes_to_reserve", lambda state, taken: 0)
+    monkeypatch.setattr(preparation, "_slot_bytes_to_reserve", lambda *_: 0)
     if not ON_GPU:
         monkeypatch.setattr(probes, "native_refusal", lambda device, dtype: None)
 
@@ -113,7 +113,7 @@ def test_a_load_in_comfyui_s_order_does_not_come_on_top_of_ours(follower, lora):
 
 
 def test_room_is_left_for_the_arena_and_for_lora_factors(monkeypatch):
-    monkeypatch.setattr(preparation, "_to_come", TO_COME)
+    monkeypatch.setattr(preparation, "_bytes_to_reserve", TO_COME)
     stock = gguf_model(BLOCKS, TYPES)
     room = room_without(stock, 0) + preparation.USUAL_ARENA
     load(stock, room)
@@ -123,7 +123,7 @@ def test_room_is_left_for_the_arena_and_for_lora_factors(monkeypatch):
 
 
 def test_room_is_left_for_slots_only_if_a_block_streams(monkeypatch):
-    monkeypatch.setattr(preparation, "_slots_to_come", SLOTS_TO_COME)
+    monkeypatch.setattr(preparation, "_slot_bytes_to_reserve", SLOTS_TO_COME)
     monkeypatch.setattr(preparation, "SLOTS", 1)
     stock = gguf_model(BLOCKS, TYPES)
     for short, streaming in [(0, set()), (1, {1, 2})]:
@@ -191,7 +191,7 @@ def test_another_packs_placement_gets_no_8_bit_copies(monkeypatch, placer):
     placer(stock, monkeypatch)
     plan = load(stock, 1e32, "8bit").plan
     assert plan.copies is None
-    assert plan.decisions["transformer_blocks.1.attn.to_q"].why_16_bit is PLACED
+    assert plan.decisions["transformer_blocks.1.attn.to_q"].why_16_bit is PLACED_BY_ANOTHER_PACK
 
 
 def register_patched_safetensor_modelpatcher(monkeypatch):
@@ -275,14 +275,16 @@ def test_all_blocks_replay_and_offloading_changes_no_bit(monkeypatch, mode):
 
     with monkeypatch.context() as smaller:
         allow(smaller, room_without(stock, 1))
-        crossed, carrying = [], ferry._Rings.carrying
-        smaller.setattr(ferry._Rings, "carrying", lambda rings, parts: crossed.append(1) or carrying(rings, parts))
+        uploads, uploading = [], uploader._RingBuffers.uploading
+        smaller.setattr(
+            uploader._RingBuffers, "uploading", lambda rings, parts: uploads.append(1) or uploading(rings, parts)
+        )
         assert torch.equal(sample(ours, cfg=1.0), resident)
     assert (FIRST_TO_STREAM[0], "attn.to_q") in off_card(stock)
     if ON_GPU:  # on a CPU an offloaded layer is where it was
         assert last_status(ours)["graphs"]["replays"] == 3 * BLOCKS - 1  # the first call in a slot runs eagerly
-        assert len(crossed) >= 3 * 12  # steps, and a block's layers
-        assert find_state(stock.model.diffusion_model).slots.ferry._rings is None
+        assert len(uploads) >= 3 * 12  # steps, and a block's layers
+        assert find_state(stock.model.diffusion_model).slots.uploader._rings is None
         assert states(ours)["cuda_graph"] == states(ours)["streaming"] == "active"
     assert torch.equal(sample(plain, cfg=1.0), without)
     assert torch.equal(sample(stock, cfg=1.0), expected)

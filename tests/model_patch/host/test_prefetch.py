@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import comfy.model_prefetch as host
 import pytest
 
-from qwen_fast.model_patch.host.prefetch import unrecorded
+from qwen_fast.model_patch.host.prefetch import malloc_graph_paused
 
 
 @pytest.fixture
@@ -27,9 +27,9 @@ def graph(monkeypatch):
     return graph
 
 
-@pytest.mark.parametrize("inner", [unrecorded, lambda: host.pause_malloc_graph()], ids=["ours", "ComfyUI's"])
+@pytest.mark.parametrize("inner", [malloc_graph_paused, lambda: host.pause_malloc_graph()], ids=["ours", "ComfyUI's"])
 def test_a_pause_inside_ours_does_not_end_it(graph, inner):
-    with unrecorded():
+    with malloc_graph_paused():
         with inner():
             assert graph.paused
         assert graph.paused
@@ -38,9 +38,9 @@ def test_a_pause_inside_ours_does_not_end_it(graph, inner):
 
 def test_a_record_that_begins_inside_can_be_paused(graph):
     graph._comfy_active = False
-    with unrecorded():
+    with malloc_graph_paused():
         graph._comfy_active = True
-        with unrecorded():
+        with malloc_graph_paused():
             assert graph.paused
         assert not graph.paused
     assert graph._comfy_active

@@ -23,7 +23,7 @@ def test_comfyui_stages_the_model_again_only_after_something_else_touched_it(mon
         assert torch.equal(sample(ours), expected)
         return len(passes)
 
-    monkeypatch.setattr(reloading, "_idle", {})
+    monkeypatch.setattr(reloading, "_reload_is_noop", {})
     assert [stagings(), stagings(), stagings()] == [1, 1, 0]  # the first pass that could be skipped is watched
     for disturb in (lambda: sample(stock), lambda: sample(tuned), comfy.model_management.unload_all_models):
         disturb()
@@ -45,7 +45,7 @@ def test_a_pass_that_does_real_work_is_never_skipped(monkeypatch):
         return visit(patcher, *args, **kwargs)
 
     monkeypatch.setattr(type(ours), "_load_list", newer)
-    monkeypatch.setattr(reloading, "_idle", {})
+    monkeypatch.setattr(reloading, "_reload_is_noop", {})
     for _ in range(4):
         sample(ours)
     assert len(passes) == 4
@@ -61,19 +61,19 @@ def test_watching_a_pass_reads_parameters_and_no_other_tensor():
     patcher = model(1)
     layer = patcher.model.diffusion_model.proj_out
     layer._v_bias = torch.zeros(64).as_subclass(Evicted)
-    before = reloading._look(patcher)
-    assert reloading._look(patcher) == before
+    before = reloading._snapshot(patcher)
+    assert reloading._snapshot(patcher) == before
     layer.bias.add_(1)
-    assert reloading._look(patcher) != before
+    assert reloading._snapshot(patcher) != before
 
 
 @pytest.mark.gpu
 def test_a_pass_is_watched_after_the_weights_were_evicted(monkeypatch):
-    monkeypatch.setattr(reloading, "_idle", {})
+    monkeypatch.setattr(reloading, "_reload_is_noop", {})
     ours = moded(model(), "exact")
     if not ours.is_dynamic():
         pytest.skip("needs dynamic VRAM")
     expected = sample(ours)
     assert ours._vbar_get().free_memory(2**40) > 0  # as another model's fault does, which leaves the backups
     assert torch.equal(sample(ours), expected)
-    assert list(reloading._idle.values()) == [True]
+    assert list(reloading._reload_is_noop.values()) == [True]

@@ -4,7 +4,7 @@ import torch
 from stand_ins import AddressRange
 
 from qwen_fast.model_patch.host import overrides
-from qwen_fast.model_patch.host.residency import Pinned, Source, is_streamed, left_unloaded
+from qwen_fast.model_patch.host.residency import Pinned, WeightSource, is_streamed, left_unloaded
 
 CPU = torch.device("cpu")
 
@@ -26,12 +26,12 @@ def pages(layers):
 
 
 def look(layers, device=CPU):
-    with Pinned([Source(layer) for layer in layers], device) as pinned:
+    with Pinned([WeightSource(layer) for layer in layers], device) as pinned:
         return pinned.addresses, pinned.streamed
 
 
 def test_pages_stay_pinned_for_the_block_and_no_longer(layers, pages):
-    with Pinned([Source(layer) for layer in layers], CPU) as pinned:
+    with Pinned([WeightSource(layer) for layer in layers], CPU) as pinned:
         assert (pinned.addresses, pages.pins) == ((0, 1, 2), 3)
     assert pages.pins == 0
 
@@ -48,7 +48,7 @@ def test_evicted_pages_give_no_address_until_every_layer_is_loaded_again(layers,
 def test_a_layer_without_room_streams(layers, pages):
     pages.limit = 2
     assert look(layers) == (None, True)
-    assert [is_streamed([Source(layer)], CPU) for layer in layers] == [False, False, True]
+    assert [is_streamed([WeightSource(layer)], CPU) for layer in layers] == [False, False, True]
     assert pages.pins == 0
 
 
@@ -80,10 +80,10 @@ def test_without_dynamic_vram_the_addresses_are_the_tensors(layers):
 
 def test_a_layer_is_off_the_card_until_it_is_brought_back_or_the_block_ends(layers, pages):
     def streamed():
-        return [is_streamed([Source(layer)], CPU) for layer in layers]
+        return [is_streamed([WeightSource(layer)], CPU) for layer in layers]
 
-    with overrides.off_card(layers[:2]) as bring_back:
+    with overrides.off_card(layers[:2]) as allow_on_card:
         assert streamed() == [True, True, False]
-        bring_back(layers[0])
+        allow_on_card(layers[0])
         assert streamed() == [False, True, False]
     assert streamed() == [False] * 3

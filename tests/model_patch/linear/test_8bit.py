@@ -15,7 +15,7 @@ from qwen_fast.model_patch.linear import copies
 from qwen_fast.model_patch.linear.formats.dense import Dense
 from qwen_fast.model_patch.linear.formats.fp8 import Fp8
 from qwen_fast.model_patch.linear.formats.int8 import Int8
-from qwen_fast.model_patch.linear.formats.protocol import Choice, Role, Use
+from qwen_fast.model_patch.linear.formats.protocol import Choice, LayerUse, Role
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION, TEXT_QKV, seeded_lora
 
@@ -44,7 +44,7 @@ def one_forward(patcher, **job):
         (Dense(torch.bfloat16), Role.IMAGE, True, HOPPER, Choice(Format.FP8, copy=True)),
         (Dense(torch.bfloat16), Role.IMAGE, False, AMPERE, Choice(Format.ROTATED_INT8, copy=True)),
         (Dense(torch.bfloat16), Role.TEXT, True, HOPPER, Choice()),
-        (Dense(torch.bfloat16), Role.FRAGILE, False, HOPPER, Choice()),
+        (Dense(torch.bfloat16), Role.SENSITIVE, False, HOPPER, Choice()),
         (Fp8(), Role.IMAGE, False, HOPPER, Choice(Format.FP8)),
         (Fp8(), Role.IMAGE, False, AMPERE, Choice(Format.ROTATED_INT8)),
         (Fp8(), Role.TEXT, False, HOPPER, Choice()),
@@ -54,7 +54,7 @@ def one_forward(patcher, **job):
     ],
 )
 def test_each_layer_gets_its_format(stored, role, patched, gpu, expected):
-    assert stored.choose(Use("8bit", role, patched, gpu)) == expected
+    assert stored.choose(LayerUse("8bit", role, patched, gpu)) == expected
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_copy_holds_a_lora_far_below_one_step(file, format):
     tuned = with_lora(base, rank=64, alpha=8, size=0.08)  # a hundredth of a weight, where fp8's step is a tenth
     layer = base.model.diffusion_model.get_submodule(LAYER)
     before, after = (patched_weight(patcher, LAYER, layer, "weight").cpu() for patcher in (base, tuned))
-    copy = copies.Copies(tuned, {LAYER: format}).layers[LAYER]
+    copy = copies.QuantizedCopies(tuned, {LAYER: format}).layers[LAYER]
     held = copy.weight.float() * copy.bias[: copy.out_features, None]
     held, delta = rotate(held) if format is Format.ROTATED_INT8 else held, after - before
     assert 0.005 < delta.norm() / before.norm() < 0.02
@@ -138,11 +138,11 @@ def test_modulation_leaves_the_card_only_when_it_must_and_changes_no_bit(monkeyp
     roomy, tight = (moded(with_lora(model(3, format=file), targets=MODULATION), mode) for _ in range(2))
     if not roomy.is_dynamic():
         pytest.skip("needs dynamic VRAM")
-    monkeypatch.setattr(memory, "room", lambda device: 2**40)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**40)
     loaded = watching(roomy, lambda: was_loaded(roomy.model.diffusion_model.transformer_blocks[0].img_mod[1]))
     expected = sample(roomy)
     assert loaded[-1]
-    monkeypatch.setattr(memory, "room", lambda device: 0)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 0)
     blocks = tight.model.diffusion_model.transformer_blocks
     loaded = watching(tight, lambda: any(was_loaded(block.img_mod[1]) for block in blocks))
     assert torch.equal(sample(tight), expected)

@@ -13,7 +13,7 @@ from qwen_fast.model_patch.host.layers import dequantized
 from qwen_fast.model_patch.linear import copies
 from qwen_fast.model_patch.linear.formats.dense import Dense
 from qwen_fast.model_patch.linear.formats.fp8 import Fp8
-from qwen_fast.model_patch.linear.formats.protocol import Choice, Role, Use
+from qwen_fast.model_patch.linear.formats.protocol import Choice, LayerUse, Role
 from qwen_fast.tools.seeded import ATTENTION, MLP, seeded_lora
 
 FP8, INT8 = Choice(Format.FP8), Choice(Format.ROTATED_INT8)
@@ -36,7 +36,7 @@ USES = [(Dense(torch.bfloat16), "8bit"), (Fp8(), "8bit"), (Fp8(torch.float8_e5m2
 )
 def test_each_class_chooses_its_product(monkeypatch, capability, expected):
     monkeypatch.setattr(backend, "TRITON", (3, 6))
-    assert [stored.choose(Use(mode, Role.IMAGE, False, Card(capability, 80))) for stored, mode in USES] == expected
+    assert [stored.choose(LayerUse(mode, Role.IMAGE, False, Card(capability, 80))) for stored, mode in USES] == expected
 
 
 def test_triton_s_override_decides_the_card(monkeypatch):

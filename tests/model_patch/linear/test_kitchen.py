@@ -24,11 +24,11 @@ from qwen_fast.kernels import backend
 from qwen_fast.kernels.dispatch import Dispatcher
 from qwen_fast.model_patch.host import kitchen, memory
 from qwen_fast.model_patch.host.layers import is_quantized
-from qwen_fast.model_patch.host.residency import Source, is_streamed
+from qwen_fast.model_patch.host.residency import WeightSource, is_streamed
 from qwen_fast.model_patch.linear.decision import NATIVE
 from qwen_fast.model_patch.linear.formats import kitchen as kitchen_format
 from qwen_fast.model_patch.linear.formats import recognise
-from qwen_fast.model_patch.linear.formats.protocol import Role, Use
+from qwen_fast.model_patch.linear.formats.protocol import LayerUse, Role
 from qwen_fast.model_patch.runtime import check, speedup
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.recipe import KITCHEN_FORMATS
@@ -69,9 +69,9 @@ def margins(monkeypatch):
     """What the first-use check finds in each layer's output, with the limit."""
     found, judge = [], check._verdict
 
-    def noting(ours, stock, given, limits, on_the_way):
-        found.extend((share, limit) for place, share, limit in on_the_way if place == "a layer's output")
-        return judge(ours, stock, given, limits, on_the_way)
+    def noting(ours, stock, given, limits, layer_differences):
+        found.extend((share, limit) for place, share, limit in layer_differences if place == "a layer's output")
+        return judge(ours, stock, given, limits, layer_differences)
 
     monkeypatch.setattr(check, "_verdict", noting)
     return found
@@ -167,11 +167,11 @@ def test_stacked_loras_stay_beside_the_weights_resident_or_streamed(monkeypatch,
     assert error(effect, truth) < 0.1
     assert all(share < limit / 2 <= 0.04 for share, limit in margins)
 
-    monkeypatch.setattr(memory, "room", lambda device: 2**30)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**30)
     with room_for(0.3):
         streamed = moded(stacked(family, load(family, file)), mode)
         last = streamed.model.diffusion_model.transformer_blocks[-1].img_mlp
-        sources = [Source(layer) for layer in last.modules() if recognise(layer)]
+        sources = [WeightSource(layer) for layer in last.modules() if recognise(layer)]
         off_card = watching(streamed, lambda: is_streamed(sources, streamed.load_device))
         assert torch.equal(run(family, streamed), result)
     assert_unpacked(streamed, "lora", graphs=False)
@@ -228,4 +228,9 @@ def test_only_a_card_with_the_product_leaves_many_rows_to_kitchen():
     layer = load("20B", "convrot_w4a4").model.diffusion_model.transformer_blocks[0].attn.to_q
     format = replace(recognise(layer), int4=True)
     uses = [(Role.IMAGE, RTX_40), (Role.TEXT, RTX_40), (Role.MODULATION, RTX_40), (Role.IMAGE, HOPPER)]
-    assert [format.choose(Use("fast", role, False, card)).native for role, card in uses] == [True, False, False, False]
+    assert [format.choose(LayerUse("fast", role, False, card)).native for role, card in uses] == [
+        True,
+        False,
+        False,
+        False,
+    ]

@@ -179,7 +179,7 @@ def test_neither_free_vram_nor_the_factors_place_changes_a_bit(monkeypatch, file
     assert torch.equal(sample(ours), expected)
     assert_beside(ours, graphs=False)
     monkeypatch.undo()
-    monkeypatch.setattr(memory, "room", lambda device: 2**30)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**30)
     with room_for(0.5):
         assert torch.equal(sample(fresh()), expected)
 

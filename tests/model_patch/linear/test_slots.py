@@ -31,7 +31,7 @@ DELAY = 5_000_000  # the card's cycles, and far longer than a narrow block or it
 
 @pytest.fixture(autouse=True)
 def _a_small_card(monkeypatch):
-    monkeypatch.setattr(memory, "room", lambda device: 2**30)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**30)
     if not ON_GPU:
         monkeypatch.setattr(slots, "SLOTS", 1)  # so that two blocks share one
 

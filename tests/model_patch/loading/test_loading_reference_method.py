@@ -55,7 +55,7 @@ def renamed_shard(folder):
     return renamed[0]
 
 
-UNTOLD = {
+AMBIGUOUS = {
     "shards": lambda folder: write_folder(folder, qwen_weights())[0],
     "renamed shards among others": lambda folder: among_others(renamed_shard(folder)),
     "diffusers' name": lambda folder: single(folder, "diffusion_pytorch_model"),
@@ -74,7 +74,7 @@ TOLD = {
 }
 
 
-@pytest.mark.parametrize("write", UNTOLD.values(), ids=UNTOLD)
+@pytest.mark.parametrize("write", AMBIGUOUS.values(), ids=AMBIGUOUS)
 def test_an_edit_stops_where_nothing_tells_the_method(tmp_path, load, caplog, write):
     file = write(tmp_path)
     patcher = load(file)
@@ -93,13 +93,13 @@ def test_an_edit_runs_where_the_files_tell_the_method(tmp_path, load, write):
 
 @pytest.mark.parametrize("prompt", [text(), edit("index"), edit("index_timestep_zero")], ids=["text", "2509", "2511"])
 def test_text_to_image_and_a_method_from_the_workflow_need_no_config(tmp_path, load, prompt):
-    ours = moded(load(UNTOLD["shards"](tmp_path)), "exact")
+    ours = moded(load(AMBIGUOUS["shards"](tmp_path)), "exact")
     assert_matches("exact", sample(ours, prompt, **JOB), sample(narrow(1), prompt, **JOB))
     assert_fast_path(ours, graphs=False)
 
 
 def test_the_negative_prompt_needs_the_method_only_where_the_model_sees_it(tmp_path, load):
-    patcher, prompts = load(UNTOLD["shards"](tmp_path)), (edit("index_timestep_zero"), edit())
+    patcher, prompts = load(AMBIGUOUS["shards"](tmp_path)), (edit("index_timestep_zero"), edit())
     assert torch.equal(sample(patcher, *prompts, **JOB), sample(narrow(1), *prompts, **JOB))
     with pytest.raises(ValueError, match=ADVICE):
         sample(patcher, *prompts, **JOB | {"cfg": 2.0})

@@ -8,8 +8,8 @@ from sampling import BRIEF, assert_fast_path, before_each_pass, moded, model, sa
 
 from qwen_fast.model_patch.qwen_image.modulation import Modulation
 from qwen_fast.model_patch.qwen_image.step_modulation import StepModulation
-from qwen_fast.model_patch.runtime import table
-from qwen_fast.model_patch.runtime.table import Table
+from qwen_fast.model_patch.runtime import row_cache
+from qwen_fast.model_patch.runtime.row_cache import RowCache
 
 modes = pytest.mark.parametrize("mode", ["exact", pytest.param("fast", marks=pytest.mark.kernels)])
 JOB = BRIEF | {"steps": 2 if ON_GPU else 1}
@@ -70,7 +70,7 @@ def test_in_exact_one_graph_serves_any_timestep_and_prompt(launches, file, refer
         positive = text(tokens, references=references, method="index_timestep_zero")
         return sample(patcher, positive, steps=steps, batch=batch, cfg=1.0)
 
-    # A new batch size takes a rehearsal and a capture.
+    # A new batch size takes a warm-up and a capture.
     jobs = {(12, 3, 2): 2, (9, 5, 2): 0, (9, 4, 1): 2, (7, 2, 2): 0}
     stock = model(format=file)
     run(stock, 12, 1, 2)  # on Hopper, a process's first attention call differs from its repeats
@@ -94,8 +94,8 @@ def test_a_long_schedule_with_midpoints_reads_the_weights_twice_and_then_never(m
 
 
 def test_a_full_table_keeps_most_of_a_longer_schedule_and_drops_older_runs_first(monkeypatch):
-    monkeypatch.setattr(table, "MOST_ROWS", 8)
-    rows = Table(torch.device("cpu"))
+    monkeypatch.setattr(row_cache, "MAX_ROWS", 8)
+    rows = RowCache(torch.device("cpu"))
 
     def misses(keys):
         rows.begin("the same weights", (2**18,), torch.float32)  # large enough for the buffer to move as it grows

@@ -11,7 +11,7 @@ from sampling21 import BLOCKS, EDIT, model, sample, watched, with_cache
 
 from qwen_fast.model_patch.graphs import retained
 from qwen_fast.model_patch.qwen_image21 import caching, prefix_cache
-from qwen_fast.model_patch.qwen_image21.prefix_coding import Coding
+from qwen_fast.model_patch.qwen_image21.prefix_codec import PrefixCodec
 from qwen_fast.model_patch.qwen_image21.prefix_store import PrefixStore
 from qwen_fast.model_patch.runtime import placement
 from qwen_fast.model_patch.runtime.state import find_state
@@ -81,10 +81,10 @@ def test_the_next_block_in_ram_is_already_on_its_way(monkeypatch):
 
 def test_the_cache_takes_what_the_weights_and_a_forward_leave(monkeypatch, entries, ran):
     ours = moded(seeded := model(blocks=6))
-    expected, size = sample(ours), entries[0]._coding.size
+    expected, size = sample(ours), entries[0]._codec.size
     monkeypatch.setattr(caching, "working_memory", lambda *_: 10**6)
     weights = seeded.model_size() if DYNAMIC else 0
-    monkeypatch.setattr(placement.memory, "obtainable", lambda _: weights + 10**6 + placement.MARGIN + 4 * size)
+    monkeypatch.setattr(placement.memory, "reclaimable_vram", lambda _: weights + 10**6 + placement.MARGIN + 4 * size)
     comfy.model_management.unload_all_models()
     assert torch.equal(sample(ours), expected)
     assert (entries[2].store.blocks_in_ram, len(entries[2].store.card.tensors)) == (4, 4)
@@ -105,8 +105,8 @@ def test_a_quantised_cache_is_smaller_and_close(entries, dtype, bits, allowed):
     full = sample(ours)
     quantised = sample(with_cache(ours, dtype=dtype))
     assert 0 < error(quantised, full) < allowed
-    values = entries[0]._coding.size // entries[0]._coding.dtype.itemsize
-    assert entries[2]._coding.size == values * bits // 8 + values // 128 * 4
+    values = entries[0]._codec.size // entries[0]._codec.dtype.itemsize
+    assert entries[2]._codec.size == values * bits // 8 + values // 128 * 4
     assert torch.equal(sample(with_cache(ours, dtype=dtype, device="cpu")), quantised)
 
 
@@ -115,9 +115,9 @@ def test_a_quantised_cache_is_smaller_and_close(entries, dtype, bits, allowed):
 def test_an_outlier_does_not_flatten_a_quantised_cache(precision, allowed, dtype):
     keys_values = torch.randn(2, 1, 50, 256, generator=torch.Generator().manual_seed(0))
     keys_values[..., 5::128] += 30
-    coding = Coding((2, 1, 50, 2, 128), dtype, precision)
-    coding.encode(keys_values.to(dtype), stored := torch.empty(coding.size, dtype=torch.uint8))
-    assert error(coding.decode(stored), keys_values) < allowed
+    codec = PrefixCodec((2, 1, 50, 2, 128), dtype, precision)
+    codec.encode(keys_values.to(dtype), stored := torch.empty(codec.size, dtype=torch.uint8))
+    assert error(codec.decode(stored), keys_values) < allowed
 
 
 def test_the_host_s_switch_and_reset_reach_our_cache(entries):
@@ -145,7 +145,7 @@ def test_the_cache_owns_its_storage_and_no_step_changes_it(ran, entries):
 
     sample(watched(ours, inspect), batch=2)
     ran(ours)
-    assert sorted(entry._coding.shape[1:3] for entry in entries) == [(2, 4 + 12), (2, 7 + 12)]
+    assert sorted(entry._codec.shape[1:3] for entry in entries) == [(2, 4 + 12), (2, 7 + 12)]
 
 
 def test_it_is_kept_when_only_the_seed_changes(ran):
@@ -220,7 +220,7 @@ def test_nothing_is_kept_that_another_pack_s_code_had_a_hand_in(layer):
 
 
 @pytest.mark.parametrize("pressure", ["unload", "RAM", "VRAM", "exact"])
-def test_it_is_given_back(monkeypatch, entries, pressure):
+def test_its_memory_is_freed(monkeypatch, entries, pressure):
     ours = with_cache(moded(model()), device="cpu")
     expected = sample(ours)
     assert held(entries)

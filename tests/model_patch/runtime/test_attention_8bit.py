@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from qwen_fast.kernels import backend
 from qwen_fast.kernels.cards import Card
-from qwen_fast.model_patch.host.attention import TOO_OLD, is_known_to_keep_nothing
+from qwen_fast.model_patch.host.attention import TOO_OLD, keeps_no_inputs
 from qwen_fast.model_patch.status import last_status
 
 JOB = BRIEF | {"steps": 1} if INTERPRETED else BRIEF
@@ -123,7 +123,7 @@ def test_only_comfyui_s_own_bindings_are_spared_the_copies():
         return {"optimized_attention_override": override}
 
     sage, pytorch = comfy_attention.attention_sage, comfy_attention.attention_pytorch
-    assert is_known_to_keep_nothing(sage, {})
-    assert is_known_to_keep_nothing(pytorch, wrapped(sage, "comfy.model_patcher"))
-    assert not is_known_to_keep_nothing(sage, wrapped(sage, "another_pack"))
-    assert not is_known_to_keep_nothing(pytorch, wrapped(print, "comfy.model_patcher"))
+    assert keeps_no_inputs(sage, {})
+    assert keeps_no_inputs(pytorch, wrapped(sage, "comfy.model_patcher"))
+    assert not keeps_no_inputs(sage, wrapped(sage, "another_pack"))
+    assert not keeps_no_inputs(pytorch, wrapped(print, "comfy.model_patcher"))

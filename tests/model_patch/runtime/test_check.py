@@ -125,7 +125,7 @@ def test_the_check_is_small_and_leaves_no_trace(monkeypatch, family, mode):
     rows.clear()
     state = find_state(network)
     checked_size = state.arena.size
-    state.release()  # keeps the verdicts, and so runs no check
+    state.free_vram()  # keeps the verdicts, and so runs no check
     assert torch.equal(run(), first)
     assert rows == []
     assert state.arena.size >= checked_size

@@ -10,7 +10,7 @@ from sampling import BRIEF, assert_fast_path, moded, model, sample, states
 from stand_ins import AddressRange
 
 from qwen_fast.model_patch.host import memory
-from qwen_fast.model_patch.host.residency import Source, is_streamed
+from qwen_fast.model_patch.host.residency import WeightSource, is_streamed
 from qwen_fast.model_patch.linear.decision import Decision
 from qwen_fast.model_patch.linear.formats.protocol import Role
 from qwen_fast.model_patch.runtime import placement
@@ -44,7 +44,7 @@ def off_card(patcher, before_forward=lambda: None):
         before_forward()
         output = executor(*args, **kwargs)
         found.clear()
-        found.update(name for name in WATCHED if is_streamed([Source(layer(patcher, name))], patcher.load_device))
+        found.update(name for name in WATCHED if is_streamed([WeightSource(layer(patcher, name))], patcher.load_device))
         return output
 
     patcher.remove_wrappers_with_key(WrappersMP.DIFFUSION_MODEL, "watch")
@@ -56,12 +56,12 @@ def off_card(patcher, before_forward=lambda: None):
 
 def test_modulation_leaves_the_card_only_when_the_rest_needs_its_room(stock, monkeypatch):
     ours = moded(stock)
-    monkeypatch.setattr(memory, "room", lambda device: 2**40)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**40)
     assert off_card(ours) == set()
-    monkeypatch.setattr(memory, "room", lambda device: 0)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 0)
     assert off_card(ours) == {"img_mod.1", "txt_mod.1"}
     assert "off the card" in last_status(ours)["notes"][0]
-    assert not is_streamed([Source(layer(ours, "img_mod.1"))], ours.load_device)
+    assert not is_streamed([WeightSource(layer(ours, "img_mod.1"))], ours.load_device)
 
 
 @pytest.mark.parametrize("blocks", [32, 60])
@@ -76,7 +76,7 @@ def test_however_many_blocks_fit_the_others_lie_evenly_among_them(blocks):
 
 
 def test_addresses_that_we_do_not_know_leave_the_placing_to_comfyui(stock, monkeypatch):
-    monkeypatch.setattr(memory, "room", lambda device: 0)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 0)
     monkeypatch.setattr(layer(stock, "attn.to_q"), "_v_generation", 1, raising=False)
     ours = moded(stock)
     assert off_card(ours) == set()
@@ -86,7 +86,7 @@ def test_addresses_that_we_do_not_know_leave_the_placing_to_comfyui(stock, monke
 
 
 def test_a_hooked_layer_gets_no_copy_and_stays_on_the_card(stock, monkeypatch):
-    monkeypatch.setattr(memory, "room", lambda device: 2**40)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**40)
     ours, calls = moded(stock, "8bit"), []
     assert off_card(ours) == {"attn.to_q", "attn.to_k"}
     layer(ours, "attn.to_k").register_forward_hook(lambda *_: calls.append(1))
@@ -96,6 +96,6 @@ def test_a_hooked_layer_gets_no_copy_and_stays_on_the_card(stock, monkeypatch):
 
 
 def test_a_layer_that_is_hooked_within_the_run_comes_back(stock, monkeypatch):
-    monkeypatch.setattr(memory, "room", lambda device: 2**40)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 2**40)
     ours = moded(stock, "8bit")
     assert off_card(ours, lambda: layer(ours, "attn.to_k").register_forward_hook(lambda *_: None)) == {"attn.to_q"}

@@ -42,11 +42,11 @@ def margins(monkeypatch):
     """For each place and limit, the largest difference."""
     largest, judge = {}, check._verdict
 
-    def noting(ours, stock, given, limits, on_the_way):
+    def noting(ours, stock, given, limits, layer_differences):
         at_the_end = zip(("the block", "attention"), check.distances(ours, stock, given()), limits, strict=True)
-        for place, found, limit in [*at_the_end, *on_the_way]:
+        for place, found, limit in [*at_the_end, *layer_differences]:
             largest[place, limit] = max(largest.get((place, limit), 0), found)
-        return judge(ours, stock, given, limits, on_the_way)
+        return judge(ours, stock, given, limits, layer_differences)
 
     monkeypatch.setattr(check, "_verdict", noting)
     return largest

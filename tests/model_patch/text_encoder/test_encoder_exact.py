@@ -11,7 +11,7 @@ from encoders import clip, edit, encode, network, ours, picture, with_lora
 
 from qwen_fast.model_patch.host import encoders
 from qwen_fast.model_patch.runtime import pictures
-from qwen_fast.model_patch.runtime.pictures import Pictures
+from qwen_fast.model_patch.runtime.pictures import PictureCache
 from qwen_fast.nodes.text_encoder import QwenFastTextEncoder
 
 
@@ -56,22 +56,22 @@ def test_a_hooked_vision_tower_always_runs():
 
 
 def test_the_memory_is_bounded_and_hands_out_copies(monkeypatch):
-    memory, pixels = Pictures(), [torch.full((4,), float(value)) for value in range(pictures.MOST_PICTURES + 1)]
+    memory, pixels = PictureCache(), [torch.full((4,), float(value)) for value in range(pictures.MAX_PICTURES + 1)]
     for one in pixels:
-        memory.keep("premises", one, (one, {"more": [one]}))
-        memory.recall("premises", pixels[0])[1]["more"][0].add_(1)
+        memory.put("key", one, (one, {"more": [one]}))
+        memory.find("key", pixels[0])[1]["more"][0].add_(1)
         memory.trim()
-    assert [memory.recall("premises", one) is None for one in pixels[:3]] == [False, True, False]
-    assert torch.equal(memory.recall("premises", pixels[0])[1]["more"][0], torch.zeros(4))
-    assert memory.recall("others", pixels[0]) is None
-    monkeypatch.setattr(pictures, "MOST_BYTES", 100)
+    assert [memory.find("key", one) is None for one in pixels[:3]] == [False, True, False]
+    assert torch.equal(memory.find("key", pixels[0])[1]["more"][0], torch.zeros(4))
+    assert memory.find("others", pixels[0]) is None
+    monkeypatch.setattr(pictures, "MAX_BYTES", 100)
     memory.trim()  # which spares those that were just used
     memory.trim()
-    assert sum(memory.recall("premises", one) is not None for one in pixels) == 2
+    assert sum(memory.find("key", one) is not None for one in pixels) == 2
 
 
 def test_a_prompts_own_pictures_stay_for_the_next_whatever_their_size(monkeypatch):
-    monkeypatch.setattr(pictures, "MOST_BYTES", 0)
+    monkeypatch.setattr(pictures, "MAX_BYTES", 0)
     exact, three = ours(clip(), "exact"), [picture(seed, 56, 56) for seed in range(3)]
     assert [encode(exact, text, given)[1]["remembered"] for text, given in (("a", three), ("", three))] == [0, 3]
     assert [encode(exact, "a", given)[1]["remembered"] for given in (three[:1], three)] == [1, 1]

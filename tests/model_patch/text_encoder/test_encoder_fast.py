@@ -33,7 +33,7 @@ def test_with_native_kernels():
 
 @pytest.mark.parametrize("fp8", [True, False])
 def test_prompts_of_all_kinds(fp8, monkeypatch):
-    monkeypatch.setattr(block, "MOST_GRAPHED_ROWS", 512)
+    monkeypatch.setattr(block, "MAX_GRAPHED_ROWS", 512)
     stock = clip(fp8=fp8)
     fast = ours(stock)
     for text in ("", "a fox <|endoftext|> and what is masked", "fox " * 600):
@@ -62,7 +62,7 @@ def test_new_prompts_and_pictures_replay_graphs_with_the_same_bits():
     assert (len(state.graphs), state.arena.size) == (0, 0)
 
 
-def test_a_large_arena_is_given_back(monkeypatch):
+def test_a_large_arena_is_freed(monkeypatch):
     monkeypatch.setattr(encoding, "LARGEST_KEPT_ARENA", 0)
     fast = ours(clip())
     assert encode(fast)[1]["blocks"] == 2

@@ -82,13 +82,13 @@ def test_a_weight_that_is_changed_in_place_shows(name, remembered):
     checked(fast, stock, "b", PICTURES, shared_tokens=0, remembered=remembered)
 
 
-def test_a_prefix_is_given_back(monkeypatch):
+def test_a_prefix_is_freed(monkeypatch):
     stock = clip3()
     fast = ours(stock)
     expected, _ = encode(fast, "a", PICTURES)
     comfy.model_management.unload_all_models()
     assert find_state(fast.cond_stage_model).prefix_cache._cache.tensors == []
-    monkeypatch.setattr(prefix, "room", lambda device: 1000)
+    monkeypatch.setattr(prefix, "vram_budget", lambda device: 1000)
     for _ in range(2):
         assert torch.equal(checked(fast, stock, "a", PICTURES, shared_tokens=0), expected)
 

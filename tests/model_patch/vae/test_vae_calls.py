@@ -75,7 +75,7 @@ def test_a_later_node_s_wrapper_is_called_once(precision):
 
 
 def test_the_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(pictures, "MOST_BYTES", int(2.5 * picture().nbytes))
+    monkeypatch.setattr(pictures, "MAX_BYTES", int(2.5 * picture().nbytes))
     vae = through_node(stock(), "exact")
     with status_row() as row:
         for pixels in (*(picture(seed=seed) for seed in (0, 1, 2, 0, 2)), picture(96), picture(96)):

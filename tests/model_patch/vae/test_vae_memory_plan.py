@@ -19,7 +19,9 @@ def test_a_model_that_fits_only_beside_the_fast_vae(case, monkeypatch):
         workflow = examples.with_stock_nodes(workflow)
     elif case != "fast":
         examples.inputs_of(workflow, "VAEDecode")["vae"] = [examples.node_id(workflow, "VAELoader"), 0]
-    monkeypatch.setattr(prompt, "caller", lambda: prompt.Caller(prompt.Prompt("", DynamicPrompt(workflow)), "1", 0))
+    monkeypatch.setattr(
+        prompt, "running_node", lambda: prompt.RunningNode(prompt.Prompt("", DynamicPrompt(workflow)), "1", 0)
+    )
     monkeypatch.setattr(memory, "others_in_workflow", lambda patcher: 0)
-    monkeypatch.setattr(memory, "room", lambda device: placement.USUAL_ENCODER + placement.WORKING_MEMORY)
+    monkeypatch.setattr(memory, "vram_budget", lambda device: placement.USUAL_ENCODER + placement.WORKING_MEMORY)
     assert placement._workflow_fits(SimpleNamespace(load_device=None), placement.GIB) == (case == "fast")

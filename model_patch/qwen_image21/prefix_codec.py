@@ -13,7 +13,7 @@ LEVELS = {"int8": 127, "int4": 7}
 ROTATED = 64  # values at a time before quantising, as in ComfyUI; an outlier would round the others to zero
 
 
-class Coding(NamedTuple):
+class PrefixCodec(NamedTuple):
     """Quantised values follow their scales, of which each head of each row has one."""
 
     shape: tuple[int, ...]  # [K or V, B, P, heads, head width]

@@ -1,8 +1,8 @@
-"""Takes packed weights to the card while it computes.
+"""Uploads packed weights to the card while it computes.
 
 ComfyUI does that for its own layers, which it locks in RAM. GGUF's lie in a mapped file, from which a plain copy is
 slow and holds the card up. So they go through a ring of locked RAM into a ring on the card, on a stream of their own.
-The rings are fixed, so that crossing takes no more memory however far the CPU runs ahead.
+The rings are fixed, so that uploading takes no more memory however far the CPU runs ahead.
 """
 
 from collections import deque
@@ -18,75 +18,75 @@ from ...kernels.formats import Weight
 from ...kernels.operation import round_up
 from ..host import memory
 
-RING = 2**27  # bytes: about one block of the 20B model in Q4_K
+RING_BYTES = 2**27  # bytes: about one block of the 20B model in Q4_K
 ALIGNMENT = 512
 
 
-class _Load(NamedTuple):
+class _Upload(NamedTuple):
     start: int
     stop: int
     read: torch.cuda.Event  # when the card is done with these bytes
 
 
-class Ferry:
-    """Its rings last for one run, and are made only if a weight has to cross."""
+class WeightUploader:
+    """Its rings last for one run, and are made only if a weight has to be uploaded."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._rings: _Rings | None = None
+        self._rings: _RingBuffers | None = None
 
     def on_card(self, weight: Weight) -> AbstractContextManager[Weight]:
-        """For what is launched inside, on the current stream. Only one weight may be crossing at a time."""
+        """For what is launched inside, on the current stream. Only one weight may be uploading at a time."""
         parts = [part for part in (weight.data, weight.bias) if part is not None]
         if all(part.device == self._device for part in parts):
             return nullcontext(weight)
-        fits = all(part.is_cpu for part in parts) and sum(map(_room_for, parts)) <= RING
+        fits = all(part.is_cpu for part in parts) and sum(map(_room_for, parts)) <= RING_BYTES
         is_cuda = self._device.type == "cuda"
         if fits and is_cuda and memory.may_copy_ahead():
-            return self._crossing(weight, parts)
+            return self._uploading(weight, parts)
         return nullcontext(_with_parts(weight, [part.to(self._device, non_blocking=is_cuda) for part in parts]))
 
     def close(self) -> None:
         self._rings = None
 
     @contextmanager
-    def _crossing(self, weight: Weight, parts: Sequence[Tensor]) -> Iterator[Weight]:
-        self._rings = self._rings or _Rings(self._device)
-        with self._rings.carrying(parts) as arrived:
-            yield _with_parts(weight, arrived)
+    def _uploading(self, weight: Weight, parts: Sequence[Tensor]) -> Iterator[Weight]:
+        self._rings = self._rings or _RingBuffers(self._device)
+        with self._rings.uploading(parts) as uploaded:
+            yield _with_parts(weight, uploaded)
 
 
-class _Rings:
+class _RingBuffers:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
-        self._card = torch.empty(RING, dtype=torch.uint8, device=device)
-        self._ram = torch.empty(RING, dtype=torch.uint8, pin_memory=True) if memory.may_lock_pages() else None
-        self._loads: deque[_Load] = deque()
+        self._card = torch.empty(RING_BYTES, dtype=torch.uint8, device=device)
+        self._ram = torch.empty(RING_BYTES, dtype=torch.uint8, pin_memory=True) if memory.may_lock_pages() else None
+        self._uploads: deque[_Upload] = deque()
         self._stream.wait_stream(torch.cuda.current_stream(device))  # earlier work may still be using that memory
 
     @contextmanager
-    def carrying(self, parts: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    def uploading(self, parts: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         sizes, computing = list(map(_room_for, parts)), torch.cuda.current_stream(self._device)
         *starts, stop = accumulate(sizes, initial=self._free_start(sum(sizes)))
         if self._ram is not None:
             parts = _copied(parts, self._ram, starts)
         try:
             with torch.cuda.stream(self._stream):
-                arrived = _copied(parts, self._card, starts)
+                uploaded = _copied(parts, self._card, starts)
         finally:
             computing.wait_stream(self._stream)
         try:
-            yield arrived
+            yield uploaded
         finally:
-            self._loads.append(_Load(starts[0], stop, computing.record_event()))
+            self._uploads.append(_Upload(starts[0], stop, computing.record_event()))
 
     def _free_start(self, size: int) -> int:
         """Waits until the card has read what was there."""
-        start = self._loads[-1].stop if self._loads else 0
-        if start + size > RING:
+        start = self._uploads[-1].stop if self._uploads else 0
+        if start + size > RING_BYTES:
             start = 0
-        while any(load.start < start + size and start < load.stop for load in self._loads):
-            self._loads.popleft().read.synchronize()
+        while any(upload.start < start + size and start < upload.stop for upload in self._uploads):
+            self._uploads.popleft().read.synchronize()
         return start
 
 

@@ -8,7 +8,7 @@ Value = TypeVar("Value")
 KEPT = 10_000  # as many as ComfyUI's history has prompts
 
 
-class Recent(Generic[Key, Value]):
+class LruCache(Generic[Key, Value]):
     """Drops what was least recently used. The server's threads read it while a prompt writes."""
 
     def __init__(self) -> None:

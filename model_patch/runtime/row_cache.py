@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..graphs.buffer import Buffer
 
-MOST_ROWS = 192  # the 20B model's take 4.4 MB each
+MAX_ROWS = 192  # the 20B model's take 4.4 MB each
 
 
-class Table:
+class RowCache:
     """When it is full, rows that this run has not used go first, and then the last added.
 
     A run goes through its rows in a fixed order, so dropping the oldest would drop each just before it is needed.
@@ -21,7 +21,7 @@ class Table:
         self.buffer = Buffer(device)
         self._slots: dict[Hashable, int] = {}
         self._used: set[Hashable] = set()
-        self._premises: Hashable = None
+        self._cache_key: Hashable = None
         self._shape: tuple[int, ...] = (0,)
         self._dtype = torch.bfloat16
         self._rows = torch.empty(0)
@@ -32,14 +32,14 @@ class Table:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def begin(self, premises: Hashable, shape: Sequence[int], dtype: torch.dtype) -> None:
-        """Starts a run. Rows stay if they have the same premises, and ComfyUI has not taken their memory."""
-        if (premises, tuple(shape), dtype) != (self._premises, self._shape, self._dtype):
+    def begin(self, cache_key: Hashable, shape: Sequence[int], dtype: torch.dtype) -> None:
+        """Starts a run. Rows stay if they have the same key, and ComfyUI has not taken their memory."""
+        if (cache_key, tuple(shape), dtype) != (self._cache_key, self._shape, self._dtype):
             self._slots.clear()
-        self._premises, self._shape, self._dtype = premises, tuple(shape), dtype
+        self._cache_key, self._shape, self._dtype = cache_key, tuple(shape), dtype
         self._used.clear()
         self._hold(len(self._slots))
-        if self.buffer.intact < self._rows.nbytes:
+        if self.buffer.intact_bytes < self._rows.nbytes:
             self._slots.clear()
 
     def get(self, key: Hashable) -> Tensor:
@@ -48,7 +48,7 @@ class Table:
 
     def put(self, keys: Sequence[Hashable], rows: Tensor, keep: Collection[Hashable]) -> None:
         """`keep` are keys that must not make way."""
-        old, count = self._rows[: len(self._slots)], min(len(self._slots) + len(keys), MOST_ROWS)
+        old, count = self._rows[: len(self._slots)], min(len(self._slots) + len(keys), MAX_ROWS)
         self._hold(count)
         if old.data_ptr() != self._rows.data_ptr():
             self._rows[: len(old)] = old
@@ -61,7 +61,7 @@ class Table:
 
     def clear(self) -> None:
         self._slots.clear()
-        self._premises, self._rows = None, torch.empty(0)
+        self._cache_key, self._rows = None, torch.empty(0)
         self.buffer.clear()
 
     def _hold(self, count: int) -> None:
