@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import advice, compiling
-from .cards import Card as Card
+from .cards import Card
 
 import_error: Exception | None = None
 try:

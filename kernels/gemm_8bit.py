@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 from . import epilogue
-from .backend import Card, Refusal, card, descriptor, fp8_dot, jit, launch, tl
-from .cards import Tile
+from .backend import Refusal, card, descriptor, fp8_dot, jit, launch, tl
+from .cards import Card, Tile
 from .epilogue import finish, gelu_tanh
 from .formats import Quantized, Weight, as_bits, unprefetched
 from .operation import Operation, ceil_div, half_refusal, rows_refusal

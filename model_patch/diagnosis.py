@@ -14,7 +14,6 @@ from ..kernels import backend, probes
 from ..kernels.backend import Refusal
 from . import support
 from .host.memory import main_device
-from .host.version import version_refusal
 from .report import features
 
 Diagnosis = dict[str, Any]
@@ -62,9 +61,8 @@ def as_text(found: Diagnosis) -> str:
 
 
 def _comfy_refusal() -> Refusal | None:
-    if reason := support.import_failure():
-        return Refusal(reason, support.FIX)
-    return version_refusal()
+    reason = support.import_failure()
+    return Refusal(reason, support.FIX) if reason else None
 
 
 def _verdict(refusal: Refusal | None) -> dict[str, str]:
@@ -107,7 +105,7 @@ def _notes(device: torch.device, native: bool, probed: bool, comfy_refusal: Refu
         notes.append(
             "A trial kernel compiled and gave the right result."
             if probed
-            else "No kernel was tried. The doctor, named in the status node's help, also checks that Triton compiles."
+            else "No kernel was tried. Qwen Kernel Status says whether they compiled in a run."
         )
         card = backend.card(device)
         notes.append(f"The card's class is {card.kind.name}, so mode 8bit computes in {card.kind.product}.")

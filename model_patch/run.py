@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.advice import UPDATE
 from ..kernels.backend import Refusal
 from . import status, totals
 from .host import patchers
-from .host.sampling import is_cancel, wrap_forward
-from .host.steps import after_each_step
+from .host.sampling import after_each_step, is_cancel, must_propagate, wrap_forward
 from .host.types import Executor, Guider, Patcher, Transformer
-from .host.version import UPDATE
 from .linear.plan import Plan
 from .linear.policy import Policy
 from .mismatch import require_matching_files
@@ -21,18 +20,17 @@ from .preparation import Prepared, prepare
 from .report import features, verdict
 from .report.clock import Clock
 from .report.counters import BLOCK, Report
+from .report.log import warn_once
 from .runtime import finite
 from .runtime.context import RunContext
 from .runtime.family import Runner
-from .runtime.guard import must_propagate
 from .settings import Settings
 from .text_encoder.report import status_row
 
 LOG = logging.getLogger(__name__)
 OFF = Refusal("the mode is off")
+NOTHING_PREPARED = Prepared({}, {}, lambda: None)
 SECOND_MODEL = Refusal("the guider or a patch brings a second model, and only the first is sped up")
-
-_logged: set[Refusal] = set()
 
 
 class StrictError(RuntimeError):
@@ -47,7 +45,7 @@ class Run:
         self._refusal = OFF if settings.mode == "off" else status.model_refusal(self._patcher)
         self._report = Report(features.left_out(settings))
         self._card_reports: list[Report] = []
-        self._prepared: dict[Transformer, Prepared] = {}
+        self._prepared = NOTHING_PREPARED
         self._runners: dict[Transformer, Runner | Refusal] = {}
         self._cleanup = ExitStack()
         self._clock = Clock()
@@ -72,7 +70,7 @@ class Run:
         after_each_step(self._guider, self._clock.step)
         if self._refusal is None:
             try:
-                self._set_up()
+                self._prepared = prepare(self._settings, self._guider, self._cleanup, self._report)
             except Exception as error:
                 self._refusal = _set_up_failure(error)
                 self._cleanup.close()
@@ -81,16 +79,11 @@ class Run:
             self._on_fallback(BLOCK, self._refusal)
             self._report.count(BLOCK, self._refusal, calls=0)
 
-    def _set_up(self) -> None:
-        self._prepared = prepare(self._settings, self._guider, self._cleanup, self._report)
-
     def _forward(self, executor: Executor[Transformer], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._clock.start()
         network = executor.class_obj
-        prepared = self._prepared.get(network)
-        if prepared and prepared.reinstall_loras:
-            prepared.reinstall_loras()
-        if prepared and network not in self._runners:
+        self._prepared.before_forward()
+        if network in self._prepared.cards and network not in self._runners:
             try:
                 self._runners[network] = self._runner(network, x.dtype)
             except Exception as error:
@@ -100,14 +93,14 @@ class Run:
             self._report.count(BLOCK, runner, _block_count(network))
             self._on_fallback(BLOCK, runner)
             return executor(x, *args, **kwargs)
-        self._prepared[network].state.graphs.drop_if_stale()
+        self._prepared.cards[network].state.graphs.drop_if_stale()
         return runner.forward(executor, x, *args, **kwargs)
 
     def _runner(self, network: Transformer, dtype: torch.dtype) -> Runner:
         on_cards: list[Patcher] = list(self._guider.model_options.get("multigpu_clones", {}).values())
         on_cards = on_cards or [self._guider.model_patcher]
         patcher = next(patcher for patcher in on_cards if patchers.network(patcher) is network)
-        family, state, plan, loader, loras, _ = self._prepared[network]
+        (family, state, plan, loader), loras = self._prepared.cards[network], self._prepared.loras
         if dtype != plan.policy.dtype:  # a wrapper has cast the input, so nothing that was planned holds
             plan = Plan(Policy.of(self._settings, patcher.load_device, dtype), {})
             if loras and plan.policy.stock_arithmetic:
@@ -132,11 +125,9 @@ class Run:
     def _on_fallback(self, feature: str, refusal: Refusal) -> None:
         if self._settings.strict:
             raise StrictError(_strict_message(feature, refusal))
-        for prepared in self._prepared.values() if feature == BLOCK else ():
-            prepared.loader.allow_all_on_card()  # stock's block reads those weights at every step
-        if refusal not in _logged:
-            _logged.add(refusal)
-            LOG.warning("Qwen Fast: %s", _describe(feature, refusal))
+        for card in self._prepared.cards.values() if feature == BLOCK and refusal is not SECOND_MODEL else ():
+            card.loader.allow_all_on_card()  # stock's block reads those weights at every step
+        warn_once(refusal.reason, _describe(feature, refusal))
 
     def _require_finite(self, output: Tensor, latent: Tensor | None) -> None:
         if finite.is_finite([output]):
@@ -168,7 +159,7 @@ class Run:
         totals.count_run(counted)
         # ComfyUI may keep the wrappers a while, and they must not keep the model.
         self._runners.clear()
-        self._prepared.clear()
+        self._prepared = NOTHING_PREPARED
         self._card_reports.clear()
 
 

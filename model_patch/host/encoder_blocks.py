@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ...kernels.advice import UPDATE
 from ...kernels.backend import Refusal
 from .layers import fetch, has_functions
 from .modules import child, is_unmodified, layer_at, replaced_in, source_of, structure_refusal
 from .types import Layer
-from .version import UPDATE
 
 OTHER_ENCODER = Refusal("only Qwen2.5-VL and Qwen3-VL-8B have a fast path, so this encoder keeps its own layers")
 OTHER_PARTS = Refusal("the encoder's block has parts that the fast block does not know", UPDATE)

@@ -6,7 +6,7 @@ are ever edited. A long-lived clone without the LoRAs is loaded instead, and its
 
 import uuid
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,9 @@ from . import gguf, overrides
 from .cloning import instance_overrides
 from .layers import LoraWeightFunction
 from .memory import loaded_patchers
-from .patchers import PREFIX, is_patched_mid_run, is_placed_by_another_pack, lineage
+from .modules import has_hooks_or_forward, is_unmodified, layer_at
+from .patchers import PREFIX, is_patched_mid_run, is_placed_by_another_pack, lineage, network, swapped_prefixes
+from .sampling import on_detach
 from .types import Guider, Layer, Patcher
 
 KEPT_CLONES = 2
@@ -46,12 +48,28 @@ def can_leave_unmerged(patcher: Patcher) -> bool:
     return not (is_patched_mid_run(patcher) or patcher.injections or foreign or several_cards)
 
 
-def patched_layers(patcher: Patcher) -> list[str]:
+def plain_loras(patcher: Patcher) -> dict[str, LayerLoras]:
+    """By layer name, for the layers that have no other patch and that no other pack has changed."""
+    swapped, found = swapped_prefixes(patcher), {}
     keys = (key for key in patcher.patches if key.startswith(PREFIX) and key.endswith(".weight"))
-    return [key[len(PREFIX) : -len(".weight")] for key in keys]
+    for name in (key[len(PREFIX) : -len(".weight")] for key in keys):
+        with suppress(KeyError):
+            layer = layer_at(network(patcher), name)
+            usable = hasattr(layer, "in_features") and hasattr(layer, "out_features") and is_unmodified(layer, ("",))
+            if usable and not f"{name}.".startswith(swapped) and (entry := _layer_loras(patcher, name, layer)):
+                found[name] = entry
+    return found
 
 
-def layer_loras(patcher: Patcher, name: str, layer: Layer) -> LayerLoras | None:
+def are_untouched(patcher: Patcher, found: Mapping[str, LayerLoras]) -> bool:
+    """Whether the layers are still as `plain_loras` found them."""
+    root = network(patcher)
+    with suppress(KeyError):
+        return all(layer_at(root, name) is x.layer and not has_hooks_or_forward(x.layer) for name, x in found.items())
+    return False
+
+
+def _layer_loras(patcher: Patcher, name: str, layer: Layer) -> LayerLoras | None:
     """None unless every patch is a plain LoRA, since other patches do not commute with one."""
     key = f"{PREFIX}{name}.weight"
     patches = list(patcher.patches[key])
@@ -77,7 +95,7 @@ def _term(patch: tuple[Any, ...], layer: Layer) -> Term | None:
 _clones: WeakKeyDictionary[Patcher, list[Patcher]] = WeakKeyDictionary()
 
 
-def clone_without(patcher: Patcher, unmerged: Collection[LayerLoras]) -> Patcher:
+def _clone_without(patcher: Patcher, unmerged: Collection[LayerLoras]) -> Patcher:
     """It has no parent: when a loaded clone is collected, ComfyUI goes on with the parent's patches."""
     keys = {entry.weight_function.key for entry in unmerged}
     remaining = {key: list(patches) for key, patches in patcher.patches.items() if key not in keys}
@@ -113,12 +131,14 @@ def _same(first: Any, second: Any) -> bool:
 
 @contextmanager
 def sampling_unmerged(
-    guider: Guider, clone: Patcher, unmerged: Mapping[str, LayerLoras]
+    guider: Guider, unmerged: Mapping[str, LayerLoras], detached: Callable[[Patcher, bool], None]
 ) -> Iterator[Callable[[], None]]:
-    """Wherever ComfyUI's own layer runs meanwhile, it gets its LoRAs through a weight function.
+    """The guider meanwhile samples a clone without them. ComfyUI's own layers get them through a weight function.
 
     Call the yielded function before each forward, as another pack may have replaced a layer's functions.
     """
+    clone = _clone_without(guider.model_patcher, unmerged.values())
+    on_detach(clone, detached)
     functions = {entry.layer: entry.weight_function for entry in unmerged.values()}
     with (
         overrides.patcher_replaced(guider, clone),

@@ -1,4 +1,4 @@
-"""Every temporary patch that we make to ComfyUI's objects. Each lasts for a `with` block, as clones share them.
+"""Every change that we make to ComfyUI's objects. Those in the table last for a `with` block, as clones share them.
 
 | Object  | Attribute                              | For                        | By                         |
 |---------|----------------------------------------|----------------------------|----------------------------|
@@ -34,10 +34,19 @@
 | encoder | `preprocess_embed`                     | one encoding               | `preprocess_replaced`      |
 | encoder | `forward`, on blocks, loop, embedding  | one encoding               | `forwards_replaced`        |
 
-Two more are not of this form. `loader/addresses.py` rearranges the layers' `_v` for a run, and `loader/load_order.py`
-marks a model's `current_weight_patches_uuid` between loads. The patcher of a Qwen Fast Text Encoder's CLIP
-is our own clone, and keeps its `load` for good (`encoders.py`).
-The first-use check also hooks and wraps linear layers (`interception.py`).
+`forwards_replaced` also serves the VAE's first-use check, and the encoder's mergers and output. `no_layers_to_load`
+also filters one line out of the log. The other changes are not of this form, and are made where they are explained:
+
+- For a run: wrappers in the guider's options (`sampling.py`), the layers' addresses and signatures
+  (`loader/addresses.py`), and the undoing of another clone's object patches (`patchers.py`).
+- For the first-use check: hooks on linear layers and stand-ins for them (`interception.py`), and cleared signatures
+  (`residency.py`).
+- For a prompt: a progress handler, and the graph's `get_original_prompt` (`progress.py`).
+- Once: the old parameters are put back after a watched load (`loader/reloading.py`), and a fetch that an error cut
+  short is undone (`prefetch.py`).
+- Between loads: a mark in `current_weight_patches_uuid` (`loader/load_order.py`).
+- For good: `load` on our own clones of an encoder's or a VAE's patcher (`encoders.py`), a callback on each loaded
+  encoder (`loader/ranking.py`), and a memo on a sampled MODEL (`cloning.py`).
 """
 
 import logging
@@ -47,7 +56,6 @@ from types import MethodType
 from typing import Any
 
 import comfy.model_management
-import comfy.pinned_memory
 import torch
 from torch import Tensor, nn
 
@@ -220,12 +228,14 @@ def off_card(layers: Iterable[Layer]) -> Iterator[Callable[[Layer], None]]:
 
 def never_page_locked(layers: Iterable[Layer]) -> Override:
     """ComfyUI keeps a copy in locked RAM of each layer that it streams, even of one that is read only once."""
-    spared, pin_memory = set(layers), comfy.pinned_memory.pin_memory
+    from comfy import pinned_memory  # here, where the loader's contract covers a ComfyUI without it
+
+    spared, pin_memory = set(layers), pinned_memory.pin_memory
 
     def pin_others(module: object, *args: Any, **kwargs: Any) -> object:
         return None if module in spared else pin_memory(module, *args, **kwargs)
 
-    return _overriding("pin_memory", [(comfy.pinned_memory, pin_others)])
+    return _overriding("pin_memory", [(pinned_memory, pin_others)])
 
 
 class _Pinned:

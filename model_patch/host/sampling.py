@@ -8,10 +8,12 @@ import comfy.model_management
 import comfy.utils
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
+from ...kernels.backend import is_out_of_memory
 from ..settings import KEY
-from .types import Guider, Patcher
+from .types import Executor, Guider, Patcher
 
 Item = TypeVar("Item")
+CALLBACK = 3  # its place among the arguments of a sampler's `sample`
 
 
 def wrap_sampling(patcher: Patcher, wrapper: Callable[..., Any]) -> None:
@@ -48,6 +50,22 @@ def loading_wrapped(guider: Guider, wrapper: Callable[..., Any]) -> Iterator[Non
         guider.model_options["transformer_options"]["wrappers"][WrappersMP.PREPARE_SAMPLING].pop(KEY, None)
 
 
+def after_each_step(guider: Guider, on_step: Callable[[], None]) -> None:
+    """For this run only. It joins in at the sampler itself, since a wrapper further out may replace the callback."""
+
+    def sample(executor: Executor[object], *args: Any, **kwargs: Any) -> Any:
+        if len(args) <= CALLBACK or not callable(args[CALLBACK]):
+            return executor(*args, **kwargs)
+
+        def callback(*step: Any, **named: Any) -> Any:
+            on_step()
+            return args[CALLBACK](*step, **named)
+
+        return executor(*args[:CALLBACK], callback, *args[CALLBACK + 1 :], **kwargs)
+
+    _wrap_innermost(guider, WrappersMP.SAMPLER_SAMPLE, sample)
+
+
 def _wrap_innermost(guider: Guider, place: str, wrapper: Callable[..., Any]) -> None:
     wrappers = guider.model_options["transformer_options"].setdefault("wrappers", {})
     wrappers[place] = {**wrappers.get(place, {}), KEY: [wrapper]}
@@ -69,3 +87,8 @@ def with_progress(items: Collection[Item]) -> Iterator[Item]:
 
 def is_cancel(error: BaseException) -> bool:
     return isinstance(error, comfy.model_management.InterruptProcessingException)
+
+
+def must_propagate(error: Exception) -> bool:
+    """ComfyUI has its own answers to these, and a fallback would hide them."""
+    return is_out_of_memory(error) or is_cancel(error)

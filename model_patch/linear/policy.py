@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 
 from ...kernels import backend, probes
-from ...kernels.backend import Card, Refusal
+from ...kernels.backend import Refusal
+from ...kernels.cards import Card
 from ..settings import Settings
 
 

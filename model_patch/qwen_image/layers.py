@@ -76,7 +76,7 @@ def _block_roles(number: int, count: int) -> dict[str, Role]:
     return text | dict.fromkeys(IMAGE, Role.IMAGE) | sensitive
 
 
-def bind(context: RunContext, number: int, module: nn.Module, forward: object) -> DualBlock | Refusal:
+def bind_block(context: RunContext, number: int, module: nn.Module, forward: object) -> DualBlock | Refusal:
     norms = find_layers(module, (*TEXT_NORMS, *IMAGE_NORMS))
     if isinstance(norms, Refusal):
         return norms

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels import probes
+from ...kernels.advice import UPDATE
 from ...kernels.backend import Refusal
 from ..host import hooks, modules, overrides, prefetch
 from ..host.change_detector import ChangeDetector
 from ..host.sampling import stop_if_cancelled
 from ..host.types import Executor, Transformer
-from ..host.version import UPDATE, argument_refusal, missing_from
+from ..host.version import argument_refusal, missing_from
 from ..linear.decision import Decision
 from ..report.counters import BLOCK
 from ..runtime import check, products
@@ -109,7 +110,7 @@ class DualStream:
 
     def _bound(self, number: int, module: nn.Module, stock: object) -> DualBlock | Refusal:
         if number not in self._blocks:
-            bind = partial(layers.bind, self._context, number, module, stock)
+            bind = partial(layers.bind_block, self._context, number, module, stock)
             self._blocks[number] = guarded(self._context, "binding the block", bind)
         return self._blocks[number]
 

@@ -7,11 +7,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from ...kernels.advice import UPDATE
 from ...kernels.backend import Refusal
 from ..host import modules, prefetch, prefix
 from ..host.change_detector import ChangeDetector
 from ..host.types import Transformer
-from ..host.version import UPDATE, argument_refusal
+from ..host.version import argument_refusal
 from ..runtime import check
 from ..runtime.blocks import GRADIENTS
 from ..runtime.context import RunContext
@@ -74,7 +75,7 @@ class BaseRunner:
         if self._change_detector.changed():
             self._blocks = []
         for number, module in list(enumerate(self._network.transformer_blocks))[len(self._blocks) :]:
-            block = layers.bind(self._context, number, module)
+            block = layers.bind_block(self._context, number, module)
             if isinstance(block, Refusal):
                 return block
             self._blocks.append(block)

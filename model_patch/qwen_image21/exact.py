@@ -16,13 +16,12 @@ from ...kernels.gemm_8bit import gemm_8bit
 from ...kernels.residual_gate import Gated, residual_gate
 from ..host import int8, modules
 from ..host.prefetch import malloc_graph_paused
-from ..host.sampling import stop_if_cancelled
+from ..host.sampling import must_propagate, stop_if_cancelled
 from ..host.types import Options
 from ..linear.decision import AS_STOCK, Decision
 from ..linear.formats.int8 import Int8
 from ..report.counters import BLOCK
 from ..runtime.context import RunContext
-from ..runtime.guard import must_propagate
 from .block import FP16_LARGEST
 from .layers import SingleBlock
 from .replacements import OTHER_ARGUMENTS

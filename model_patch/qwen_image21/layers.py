@@ -66,7 +66,7 @@ def _block_roles(block: nn.Module) -> dict[str, Role]:
     return dict.fromkeys((*ATTENTION, *mlp_in, "img_mlp.out"), Role.IMAGE)
 
 
-def bind(context: RunContext, number: int, module: nn.Module) -> SingleBlock | Refusal:
+def bind_block(context: RunContext, number: int, module: nn.Module) -> SingleBlock | Refusal:
     others = find_layers(module, OTHERS)
     if isinstance(others, Refusal):
         return others

@@ -4,7 +4,6 @@ A VAE runs in other nodes than the sampler, and those may be cached. So its coun
 node that called it, and a status sums up those of the nodes that lead to it.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,15 +14,14 @@ from .. import totals
 from ..host.prompt import RunningNode, running_node
 from . import features
 from .counters import Report, Tally
+from .log import warn_once
 from .lru_cache import LruCache
 
-LOG = logging.getLogger(__name__)
 DECODED, ENCODED, REMEMBERED = COUNTERS = "decoded", "encoded", "remembered"
 STOCK = "stock"  # a call on stock's network; without a refusal, precision exact asked for that
 NOTHING_TO_SAVE = "precision exact runs stock's layers, and no picture came a second time"
 
 _tallies = LruCache[str, tuple[str, Tally]]()  # by signature, with the prompt's id
-_logged: set[Refusal] = set()
 
 
 @contextmanager
@@ -41,9 +39,7 @@ def counting() -> Iterator[Report]:
 
 
 def _log_once(_: str, refusal: Refusal) -> None:
-    if refusal not in _logged:
-        _logged.add(refusal)
-        LOG.warning("Qwen Fast: the VAE fell back: %s. %s", refusal.reason, refusal.fix or "")
+    warn_once(f"VAE: {refusal.reason}", f"the VAE fell back: {refusal.reason}. {refusal.fix or ''}")
 
 
 def upstream_row(here: RunningNode | None = None) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from torch import nn
 
+from ...kernels.advice import UPDATE
 from ...kernels.backend import Refusal
 from ..graphs.store import Outcome
 from ..host.modules import UNPATCH, layer_at, source_of, structure_refusal
@@ -15,7 +16,6 @@ from ..host.parts import BlockSpec, Parts, parts_refusal
 from ..host.patchers import swapped_names
 from ..host.residency import Pinned, WeightSource
 from ..host.types import Layer
-from ..host.version import UPDATE
 from ..linear.apply import why_own_forward
 from ..linear.decision import AS_STOCK, Decision
 from ..linear.formats.protocol import Role

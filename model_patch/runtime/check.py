@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ...kernels.advice import UPDATE
 from ...kernels.backend import Refusal
 from ..host import overrides
 from ..host.prefetch import malloc_graph_paused
 from ..host.types import Layer
-from ..host.version import UPDATE
 from ..linear.decision import Decision
 from . import products
 from .context import RunContext

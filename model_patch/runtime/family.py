@@ -1,4 +1,4 @@
-"""What a model family has to supply."""
+"""What a family of diffusion models has to supply. The text encoder and the VAE need none of it."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -20,7 +20,7 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-class Family(Protocol):
+class DiffusionFamily(Protocol):
     @property
     def name(self) -> str:
         """As the status gives it."""

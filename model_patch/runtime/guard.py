@@ -3,18 +3,13 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from ...kernels.backend import Refusal, is_out_of_memory
+from ...kernels.advice import UPDATE
+from ...kernels.backend import Refusal
 from ..host.prefetch import fetches_undone_on_error
-from ..host.sampling import is_cancel
-from ..host.version import UPDATE
+from ..host.sampling import must_propagate
 from .context import RunContext
 
 Result = TypeVar("Result")
-
-
-def must_propagate(error: Exception) -> bool:
-    """ComfyUI has its own answers to these, and a fallback would hide them."""
-    return is_out_of_memory(error) or is_cancel(error)
 
 
 def guarded(context: RunContext, what: str, work: Callable[[], Result]) -> Result | Refusal:

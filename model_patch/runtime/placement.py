@@ -4,23 +4,37 @@ from collections.abc import Iterable, Mapping
 
 from ..host import memory
 from ..host.loader import Placement
-from ..host.patchers import is_patched_mid_run, is_placed_by_another_pack
+from ..host.loras import LayerLoras
+from ..host.patchers import is_patched_mid_run, is_placed_by_another_pack, network
 from ..host.prompt import uses_only_fast_vaes
 from ..host.types import Layer, Patcher
 from ..linear.decision import Decision
 from ..linear.formats.protocol import Role
 from ..linear.plan import Plan
+from ..linear.slots import SLOTS
 from .blocks import block_number
+from .state import ModelState
 
 GIB = 2**30
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 WORKING_MEMORY = 6 * GIB  # the VAE's at the model's usual sizes, which is more than ours, and LoRAs and tables
 WORKING_MEMORY_WITH_FAST_VAE = 3 * GIB  # which needs about as much as our forward
 MARGIN = GIB // 4  # for what pages are rounded up by, graphs, and the libraries' workspaces
+USUAL_ARENA = GIB
 USUAL_ENCODER = 9 * GIB  # it may not have run yet, but it will as soon as the prompt changes
 
 
-def place(patcher: Patcher, plan: Plan) -> Placement:
+def place(patcher: Patcher, plan: Plan, state: ModelState, unmerged: Mapping[str, LayerLoras]) -> Placement:
+    layers = _place_layers(patcher, plan)._replace(copies=plan.copies.patcher if plan.copies else None)
+    if patcher.is_dynamic() or not layers.ordered:
+        return layers
+    # Without dynamic VRAM no weight makes way later, so the load has to leave room for what we will add.
+    block = sum(layers.ordered.values()) // len(network(patcher).transformer_blocks)
+    reserved = max(USUAL_ARENA - state.arena.size, 0) + state.loras.growth(unmerged)
+    return layers._replace(reserved=reserved, slots=max(SLOTS * block - state.slots.size, 0))
+
+
+def _place_layers(patcher: Patcher, plan: Plan) -> Placement:
     if plan.policy.stock_arithmetic or is_patched_mid_run(patcher) or is_placed_by_another_pack(patcher):
         return Placement()
     if not patcher.is_dynamic():

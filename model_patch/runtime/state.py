@@ -16,7 +16,7 @@ from ..host.options import OptionKinds
 from ..host.pages import Pages
 from ..host.patchers import network as network_of
 from ..host.types import Patcher
-from ..linear.loras import LoraFactors
+from ..linear.lora_factors import LoraFactors
 from ..linear.slots import Slots
 from .row_cache import RowCache
 
@@ -84,6 +84,7 @@ class ModelState:
         if self.prefix_cache is not None:
             self.prefix_cache.clear()
         self.broken.clear()
+        self.speedups = {key: ratio for key, ratio in self.speedups.items() if ratio is not None}
         self.verdicts = {key: None for key, refusal in self.verdicts.items() if refusal is None}
 
 

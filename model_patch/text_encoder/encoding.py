@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from ...kernels.advice import UPDATE
 from ...kernels.backend import Refusal, is_out_of_memory
 from ..host import encoders, overrides
 from ..host.encoder_blocks import OTHER_ENCODER, QWEN3_VL, TowerSpec, towers_of
@@ -17,10 +18,10 @@ from ..host.encoders import Encoded
 from ..host.prefetch import fetches_undone_on_error
 from ..host.sampling import is_cancel
 from ..host.types import Patcher
-from ..host.version import UPDATE, version_refusal
 from ..linear.plan import Plan
 from ..linear.policy import Policy
 from ..report.counters import BLOCK, Report
+from ..report.log import warn_once
 from ..runtime.context import RunContext
 from ..runtime.fingerprint import fingerprint
 from ..runtime.pictures import PictureCache
@@ -37,7 +38,6 @@ LARGEST_KEPT_ARENA = 96 * 2**20  # of buffers that ComfyUI cannot evict; the sam
 NO_ROOM = Refusal("the card ran out of memory on the fast path", "Free some VRAM.")
 
 _pictures: WeakKeyDictionary[nn.Module, PictureCache] = WeakKeyDictionary()
-_logged: set[str] = set()
 
 
 def encode(precision: str, patcher: Patcher, stock: Callable[[], Encoded]) -> Encoded:
@@ -66,9 +66,8 @@ def encode(precision: str, patcher: Patcher, stock: Callable[[], Encoded]) -> En
 
 def _with_report(encoded: Encoded, precision: str, report: Report) -> Encoded:
     summary = summarise(precision, report)
-    if summary["reason"] and summary["reason"] not in _logged:
-        _logged.add(summary["reason"])
-        LOG.warning("Qwen Fast: the text encoder fell back: %s. %s", summary["reason"], summary["fix"] or "")
+    if reason := summary["reason"]:
+        warn_once(f"encoder: {reason}", f"the text encoder fell back: {reason}. {summary['fix'] or ''}")
     extra = encoded[2] if len(encoded) > 2 else {}
     return (*encoded[:2], {**extra, KEY: summary}, *encoded[3:])
 
@@ -118,7 +117,7 @@ class Encoding:
         device = self._patcher.load_device
         known = any(map(towers_of, networks.values()))
         policy = Policy.of(Settings(), device, DTYPE) if known else None
-        if refusal := OTHER_ENCODER if policy is None else policy.why_no_kernels or version_refusal():
+        if refusal := OTHER_ENCODER if policy is None else policy.why_no_kernels:
             self._report.count(BLOCK, refusal)
             return None
         assert policy is not None

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels import compiling
+from ...kernels.advice import UPDATE
 from ...kernels.backend import Refusal
 from ..host.encoder_blocks import TowerSpec, cos_and_sin, is_patched_at_each_fetch, read_block
 from ..host.modules import layer_at
 from ..host.prefetch import malloc_graph_paused
-from ..host.sampling import stop_if_cancelled
-from ..host.version import UPDATE
+from ..host.sampling import must_propagate, stop_if_cancelled
 from ..linear.decision import Decision
 from ..runtime.blocks import GRADIENTS, Block, Stage
 from ..runtime.check import Outputs, Trial, first_use, inputs_of
 from ..runtime.context import RunContext
-from ..runtime.guard import must_propagate
 from . import block as fast_block
 from .attention import Attention, within
 from .block import Buffers, Layers

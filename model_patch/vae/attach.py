@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
+from ...kernels.advice import UPDATE
 from ...kernels.backend import Refusal
 from ..host import vae_layers, vaes
 from ..host.prefetch import fetches_undone_on_error
+from ..host.sampling import must_propagate
 from ..host.vaes import PerCallVae
-from ..host.version import UPDATE
 from ..report import vae as status
 from ..report.counters import Report
 from ..report.vae import REMEMBERED, STOCK
 from ..runtime import pictures
 from ..runtime.fingerprint import fingerprint_of
-from ..runtime.guard import must_propagate
 from . import halves
 from .halves import DECODER, ENCODER, FastVaeHalf, RefusedError, VaeHalf
 

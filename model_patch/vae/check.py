@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ...kernels import compiling
+from ...kernels.advice import UPDATE
 from ...kernels.backend import Refusal
 from ...kernels.dispatch import Dispatcher
-from ..host.version import UPDATE
 from ..report.counters import Report
 from .network import Network
 

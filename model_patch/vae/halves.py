@@ -10,7 +10,6 @@ from ...kernels.backend import Refusal, device_refusal
 from ...kernels.dispatch import Dispatcher
 from ...kernels.operation import HALF_TYPES
 from ..host.vae_layers import in_any_type
-from ..host.version import version_refusal
 from ..report.counters import Report
 from ..report.vae import DECODED, ENCODED
 from . import check
@@ -42,7 +41,7 @@ class RefusedError(Exception):
 
 def refusal(vae: Any, half: VaeHalf) -> Refusal | None:
     """What is known before anything runs."""
-    if refused := device_refusal(vae.device) or version_refusal():
+    if refused := device_refusal(vae.device):
         return refused
     return _verdicts.get(vae.first_stage_model, {}).get(_kind(vae, half)) if vae.vae_dtype in HALF_TYPES else IN_FP32
 

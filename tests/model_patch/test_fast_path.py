@@ -9,6 +9,7 @@ from models21 import seeded_conditioning21, seeded_latent21, seeded_model21
 from sampling import BRIEF, HALF, HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.kernels import backend
+from qwen_fast.kernels.cards import Card
 from qwen_fast.model_patch.qwen_image import block, runner
 from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
@@ -48,7 +49,7 @@ def test_8bit_stays_near_fp32_on_the_same_weights(file, bound):
 @pytest.mark.skipif(not backend.card(DEVICE).fp8, reason="needs sm_89 or newer")
 def test_8bit_takes_the_other_product_on_another_class_of_card(monkeypatch):
     takes_fp8 = backend.card(DEVICE).kind.product == "fp8"
-    monkeypatch.setattr(backend, "card", lambda device: backend.Card((8, 6) if takes_fp8 else (10, 0), 4))
+    monkeypatch.setattr(backend, "card", lambda device: Card((8, 6) if takes_fp8 else (10, 0), 4))
     truth, ours = sample(model(1, dtype=torch.float32), **BRIEF), moded(model(1), "8bit")
     assert measured(sample(ours, **BRIEF), truth) <= (0.0035 if takes_fp8 else 0.007)
     assert_native(ours, "gemm_8bit", "quantize")

@@ -31,7 +31,7 @@ NOT_SHOWN = {
         "{} scale",
         "builds by variant",
     ),
-    *("picture seen", "picture remembered", "token shared", "{}x{}x{}, {} warps, {} stages{}"),
+    *("picture seen", "picture remembered", "token shared", "streamed bytes", "{}x{}x{}, {} warps, {} stages{}"),
     *("Repro command", "DLL load failed", "C compiler|Python\\.h", "failed to map segment", "out of memory"),
     *("-m pip install -U", "and no", "0 patches attached", "stock's block runs", "{} fell back"),
     *("Qwen Fast: converting %d layers to 8 bits.", "mode {}, by the setting QwenFast.Mode. {} {}"),
@@ -68,6 +68,6 @@ def _texts(node):
 
 def _is_unseen(node):
     is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    is_logged = isinstance(node, ast.Call) and ast.unparse(node.func).startswith("LOG.")
+    is_logged = isinstance(node, ast.Call) and ast.unparse(node.func).startswith(("LOG.", "warn_once"))
     is_in_schema = isinstance(node, ast.keyword) and node.arg in IN_NODE_DEFS
     return is_docstring or is_logged or is_in_schema or isinstance(node, ast.Assert)

@@ -234,13 +234,13 @@ def test_a_failure_loses_no_other_result_and_a_fallback_is_shown(tmp_path):
         assert words in report.text()
 
 
-@pytest.mark.parametrize(("streaming", "floor"), [({}, "100.0"), ({"bytes": 4e9}, "100.0"), ({"bytes": 6e9}, "150.0")])
-def test_a_step_s_floor_is_the_larger_of_compute_and_copy(streaming, floor, monkeypatch):
-    def status(ms, replays, **features):
+@pytest.mark.parametrize(("streamed", "floor"), [(0, "100.0"), (4e9, "100.0"), (6e9, "150.0")])
+def test_a_step_s_floor_is_the_larger_of_compute_and_copy(streamed, floor, monkeypatch):
+    def status(ms, replays, streamed=0):
         counts = {"blocks": {"pack": 200, "stock": 0}, "graphs": {"replays": replays}}
-        return {"verdict": "sped up", "steps": 4, "ms_per_step": ms, "features": features, **counts}
+        return {"verdict": "sped up", "steps": 4, "ms_per_step": ms, "streamed_bytes": streamed, **counts}
 
-    pool = fake_servers(status(900, 0), status(160, 190, streaming=streaming), status(900, 0), status(100, 200))
+    pool = fake_servers(status(900, 0), status(160, 190, streamed), status(900, 0), status(100, 200))
     monkeypatch.setattr(card, "Card", MagicMock())
     report = Report(None, {})
     report.set_bandwidth(10e9)

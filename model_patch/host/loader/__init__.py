@@ -60,10 +60,12 @@ class Loader:
             if ordered and self._copies_addresses:
                 self._placed.enter_context(self._copies_addresses.rearranged(list(ordered)))
             self._placed.enter_context(self._addresses.rearranged([*(ordered or ()), *off_card]))
-            self._off_card.enter_context(overrides.never_page_locked(off_card))
             self._unclaimed = list(filter(None, (self._copies_addresses, self._addresses)))
             self._allow_on_card = self._off_card.enter_context(overrides.off_card(off_card))
-        return 0 if contract.refusal else modulation_bytes
+        saved = 0 if contract.refusal else modulation_bytes
+        with contract.checked():
+            self._off_card.enter_context(overrides.never_page_locked(off_card))
+        return saved
 
     def claim_room(self) -> None:
         """Settles which blocks stay on the card, at the first call. It may evict whatever the run does not yet hold."""

@@ -1,11 +1,14 @@
 """What happens when ComfyUI's loader is not as we assume: it does its ordinary work, and the status says so."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ....kernels.backend import Refusal, is_out_of_memory
-from ..sampling import is_cancel
+from ....kernels.backend import Refusal
+from ..sampling import must_propagate
 from ..version import UPDATE_BOTH
+
+LOG = logging.getLogger(__name__)
 
 
 class UnknownLoaderError(Exception):
@@ -29,8 +32,9 @@ class Contract:
         try:
             yield
         except Exception as error:
-            if is_out_of_memory(error) or is_cancel(error):
+            if must_propagate(error):
                 raise
+            LOG.debug("Qwen Fast: ComfyUI loads the model in its own way.", exc_info=error)
             cause = str(error) if isinstance(error, UnknownLoaderError) else repr(error)
             reason = f"ComfyUI's loader is not as Qwen Fast knows it ({cause}), so it loads the model in its own way"
             self.refusal = self.refusal or Refusal(reason, UPDATE_BOTH)

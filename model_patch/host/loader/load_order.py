@@ -4,7 +4,6 @@ ComfyUI loads the largest layers first. Those are modulation and the MLPs, so on
 a part of itself, and need a slot. The others stay in its list, as that is where they get their patches.
 """
 
-import inspect
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate
@@ -77,8 +76,7 @@ def _entries(patcher: Patcher) -> list[Entry]:
     entries = patcher._load_list()
     kinds = (int, int, str, nn.Module, object)
     known = all(len(entry) == len(kinds) and all(map(isinstance, entry, kinds)) for entry in entries)
-    # Older versions sort their list by the very sizes that they add up.
-    require(known and "for_dynamic" in inspect.signature(patcher._load_list).parameters, "it lists layers otherwise")
+    require(known, "it lists layers otherwise")
     return entries
 
 

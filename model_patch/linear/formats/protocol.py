@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ....kernels.backend import Card, Refusal
+from ....kernels.backend import Refusal
+from ....kernels.cards import Card
 from ....kernels.formats import FP8_TYPES, Format, Weight
 from ...host.types import Layer, Patcher
 from ..matmul import Matmuls, Product

@@ -20,7 +20,9 @@ from qwen_fast.model_patch import preparation
 from qwen_fast.model_patch.host import memory
 from qwen_fast.model_patch.linear import uploader
 from qwen_fast.model_patch.linear.decision import PLACED_BY_ANOTHER_PACK
+from qwen_fast.model_patch.linear.lora_factors import LoraFactors
 from qwen_fast.model_patch.report.counters import Report
+from qwen_fast.model_patch.runtime import placement
 from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.settings import Settings
 from qwen_fast.model_patch.status import last_status
@@ -29,15 +31,16 @@ from qwen_fast.tools.seeded import MODULATION
 BLOCKS = 3
 TYPES = ["Q4_K"]
 FIRST_TO_STREAM = (1, 2, 0)
-TO_COME, SLOTS_TO_COME = preparation._bytes_to_reserve, preparation._slot_bytes_to_reserve
+GROWTH = LoraFactors.growth
 
 
 @pytest.fixture(autouse=True)
 def _a_small_card(monkeypatch):
     """The workflow does not fit, and narrow LoRAs do. Planning launches no kernel, so a CPU may pass for a card."""
     monkeypatch.setattr(memory, "vram_budget", lambda device: 2**30)
-    monkeypatch.setattr(preparation, "_bytes_to_reserve", lambda state, taken: 0)
-    monkeypatch.setattr(preparation, "_slot_bytes_to_reserve", lambda *_: 0)
+    monkeypatch.setattr(placement, "USUAL_ARENA", 0)
+    monkeypatch.setattr(placement, "SLOTS", 0)
+    monkeypatch.setattr(LoraFactors, "growth", lambda *_: 0)
     if not ON_GPU:
         monkeypatch.setattr(probes, "native_refusal", lambda device, dtype: None)
 
@@ -71,9 +74,9 @@ def load(patcher, room, mode="fast"):
     """As a run does, where ComfyUI allows the model `room` bytes. Returns what was planned."""
     guider = SimpleNamespace(model_patcher=patcher, model_options={"transformer_options": {}})
     with ExitStack() as run:
-        (card,) = preparation.prepare(Settings(mode), guider, run, Report()).values()
+        prepared = preparation.prepare(Settings(mode), guider, run, Report())
         guider.model_patcher.partially_load(patcher.load_device, room - patcher.loaded_size())
-    return card
+    return prepared
 
 
 @pytest.mark.parametrize("streams", [0, 2])
@@ -113,9 +116,10 @@ def test_a_load_in_comfyui_s_order_does_not_come_on_top_of_ours(follower, lora):
 
 
 def test_room_is_left_for_the_arena_and_for_lora_factors(monkeypatch):
-    monkeypatch.setattr(preparation, "_bytes_to_reserve", TO_COME)
+    monkeypatch.setattr(placement, "USUAL_ARENA", 2**30)
+    monkeypatch.setattr(LoraFactors, "growth", GROWTH)
     stock = gguf_model(BLOCKS, TYPES)
-    room = room_without(stock, 0) + preparation.USUAL_ARENA
+    room = room_without(stock, 0) + placement.USUAL_ARENA
     load(stock, room)
     assert off_card(stock) == modulation(stock)
     load(with_lora(stock), room)
@@ -123,8 +127,7 @@ def test_room_is_left_for_the_arena_and_for_lora_factors(monkeypatch):
 
 
 def test_room_is_left_for_slots_only_if_a_block_streams(monkeypatch):
-    monkeypatch.setattr(preparation, "_slot_bytes_to_reserve", SLOTS_TO_COME)
-    monkeypatch.setattr(preparation, "SLOTS", 1)
+    monkeypatch.setattr(placement, "SLOTS", 1)
     stock = gguf_model(BLOCKS, TYPES)
     for short, streaming in [(0, set()), (1, {1, 2})]:
         load(stock, room_without(stock, short))
@@ -189,7 +192,7 @@ def test_another_packs_placement_gets_no_order_and_no_factors_of_ours(monkeypatc
 def test_another_packs_placement_gets_no_8_bit_copies(monkeypatch, placer):
     stock = model(BLOCKS, disable_dynamic=True)
     placer(stock, monkeypatch)
-    plan = load(stock, 1e32, "8bit").plan
+    ((_, _, plan, _),) = load(stock, 1e32, "8bit").cards.values()
     assert plan.copies is None
     assert plan.decisions["transformer_blocks.1.attn.to_q"].why_16_bit is PLACED_BY_ANOTHER_PACK
 

@@ -7,7 +7,7 @@ from offloading import was_loaded, watching
 from sampling import HEADS, assert_fast_path, moded, model, sample, states, text
 
 from qwen_fast.kernels import backend
-from qwen_fast.kernels.backend import Card
+from qwen_fast.kernels.cards import Card
 from qwen_fast.kernels.formats import Format, rotate
 from qwen_fast.model_patch.host import memory
 from qwen_fast.model_patch.host.patchers import patched_weight

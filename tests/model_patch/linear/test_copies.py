@@ -11,7 +11,7 @@ import torch
 from kernel_cases import error
 from sampling import HEADS, assert_fast_path, before_each_pass, moded, model, sample, states
 
-from qwen_fast.kernels.backend import Card
+from qwen_fast.kernels.cards import Card
 from qwen_fast.model_patch.host import memory
 from qwen_fast.model_patch.linear.decision import NO_RAM
 from qwen_fast.model_patch.linear.plan import plan_for

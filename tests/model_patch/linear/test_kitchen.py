@@ -21,6 +21,7 @@ from offloading import room_for, watching
 from sampling import BRIEF, HALF, HEADS, assert_fast_path, moded, model, sample, states
 
 from qwen_fast.kernels import backend
+from qwen_fast.kernels.cards import Card
 from qwen_fast.kernels.dispatch import Dispatcher
 from qwen_fast.model_patch.host import kitchen, memory
 from qwen_fast.model_patch.host.layers import is_quantized
@@ -40,7 +41,7 @@ JOB = BRIEF | {"size": (256, 256)} if ON_GPU else BRIEF  # with enough values th
 SIZE_21 = (256, 256) if ON_GPU else (64, 32)
 SIGMAS_21 = (1, 0.5, 0.25, 0.125, 0)  # 2.1 rounds others to 16 bits, which would outweigh its layers' error
 FAMILIES, MODES = ("20B", "2.1"), ("fast", "8bit")
-RTX_40, HOPPER = backend.Card((8, 9), 4), backend.Card((9, 0), 4)
+RTX_40, HOPPER = Card((8, 9), 4), Card((9, 0), 4)
 
 
 def cases(*on_any_machine, files=KITCHEN_FORMATS, modes=MODES):

@@ -16,7 +16,7 @@ from offloading import room_for
 from sampling import BRIEF, HALF, HEADS, assert_fast_path, moded, model, sample, states
 
 from qwen_fast.model_patch.host import memory
-from qwen_fast.model_patch.linear import copies, loras
+from qwen_fast.model_patch.linear import copies, lora_factors
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION, TEXT_QKV, seeded_lora
 from qwen_fast.tools.seeded.weights import normal
@@ -174,7 +174,7 @@ def test_neither_free_vram_nor_the_factors_place_changes_a_bit(monkeypatch, file
         return moded(tune(model(BLOCKS, format=file), (weights(), 1.0)), mode)
 
     expected = sample(fresh())
-    monkeypatch.setattr(loras, "LARGEST_SHARE", 2**50)
+    monkeypatch.setattr(lora_factors, "LARGEST_SHARE", 2**50)
     ours = fresh()
     assert torch.equal(sample(ours), expected)
     assert_beside(ours, graphs=False)

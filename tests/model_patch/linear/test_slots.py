@@ -17,7 +17,7 @@ from sampling import BRIEF, HALF, HEADS, assert_fast_path, moded, model, sample
 
 from qwen_fast.model_patch.host import memory
 from qwen_fast.model_patch.host.residency import Pinned
-from qwen_fast.model_patch.linear import loras, slots
+from qwen_fast.model_patch.linear import lora_factors, slots
 from qwen_fast.model_patch.runtime import blocks
 from qwen_fast.model_patch.runtime.state import find_state
 from qwen_fast.model_patch.status import last_status
@@ -152,7 +152,7 @@ class TestOnACard:
 
     def test_lora_factors_that_stay_in_ram_travel_with_their_block(self, monkeypatch):
         expected = run("20B", moded(load("20B", "fp8")))
-        monkeypatch.setattr(loras, "LARGEST_SHARE", 2**50)
+        monkeypatch.setattr(lora_factors, "LARGEST_SHARE", 2**50)
         ours = moded(load("20B", "fp8"))
         assert torch.equal(run("20B", ours), expected)
         assert_in_slots(ours)

@@ -10,7 +10,8 @@ from kernel_cases import DEVICE, GATE_LAYOUTS, ON_GPU, gate_case
 from sampling import KERNELS, assert_fast_path, moded, model, sample, states
 
 from qwen_fast.kernels import backend, probes, qk_norm_rope, residual_gate
-from qwen_fast.kernels.backend import Card, device_refusal
+from qwen_fast.kernels.backend import device_refusal
+from qwen_fast.kernels.cards import Card
 from qwen_fast.kernels.dispatch import Dispatcher
 from qwen_fast.kernels.residual_gate import Gated
 from qwen_fast.model_patch.qwen_image import runner

@@ -15,13 +15,14 @@ from models21 import seeded_conditioning21, seeded_latent21, seeded_model21, sou
 from sampling import CONTEXT, HEADS, assert_fast_path, moded, sample, text
 
 from qwen_fast.kernels import backend
+from qwen_fast.kernels.cards import Card
 from qwen_fast.kernels.dispatch import Dispatcher
 from qwen_fast.model_patch.linear.matmul import Matmuls
 from qwen_fast.model_patch.runtime import check, speedup
 from qwen_fast.tools.seeded import ATTENTION, MLP, MODULATION, seeded_lora, seeded_model
 
 pytestmark = pytest.mark.kernels
-RTX_30, HOPPER = backend.Card((8, 6), 4), backend.Card((9, 0), 4)
+RTX_30, HOPPER = Card((8, 6), 4), Card((9, 0), 4)
 
 
 @pytest.fixture(autouse=True)

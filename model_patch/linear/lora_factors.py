@@ -1,8 +1,7 @@
-"""LoRAs beside the weights: which ones a run leaves unmerged, and their factors on the card."""
+"""The factors of the LoRAs that a run leaves unmerged, on the card."""
 
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,53 +9,12 @@ from torch import Tensor
 from ...kernels.formats import RANK_STEP, Format, LowRank, rotate
 from ...kernels.operation import round_up
 from ..graphs.buffer import Buffer
-from ..host import loras, memory, patchers
-from ..host.cloning import memo
+from ..host import memory
 from ..host.loras import LayerLoras
-from ..host.modules import has_hooks_or_forward, is_unmodified, layer_at
-from ..host.types import Patcher
 from .decision import Decision
-from .formats import recognise
-from .policy import Policy
 
 LARGEST_SHARE = 4  # factors beyond a quarter of the card stay in RAM, and are copied in at each call
 ALIGNMENT = 256
-
-
-def find_unmerged_loras(patcher: Patcher, policy: Policy) -> dict[str, LayerLoras]:
-    """By layer name. On a 16-bit file in mode fast a baked LoRA loses nothing and costs no time in a step."""
-    if policy.stock_arithmetic or not patcher.patches or not loras.can_leave_unmerged(patcher):
-        return {}
-    # Looking at each patch takes a twentieth of a short run, so the result stays with the MODEL.
-    cache_key = (policy, patcher.patches_uuid, *patcher.object_patches)
-    known, unmerged = memo(patcher).get("loras", (None, {}))
-    if known != cache_key or not _are_untouched(patcher, unmerged):
-        unmerged = _find(patcher, policy)
-        memo(patcher)["loras"] = cache_key, unmerged
-    return cast(dict[str, LayerLoras], unmerged)
-
-
-def _are_untouched(patcher: Patcher, unmerged: Mapping[str, LayerLoras]) -> bool:
-    network = patchers.network(patcher)
-    with suppress(KeyError):
-        return all(
-            layer_at(network, name) is layer and not has_hooks_or_forward(layer)
-            for name, (layer, *_) in unmerged.items()
-        )
-    return False
-
-
-def _find(patcher: Patcher, policy: Policy) -> dict[str, LayerLoras]:
-    network, dynamic, unmerged, quantized = patchers.network(patcher), patcher.is_dynamic(), {}, False
-    swapped = patchers.swapped_prefixes(patcher)
-    for name in loras.patched_layers(patcher):
-        with suppress(KeyError):
-            layer = layer_at(network, name)
-            format = recognise(layer, dynamic)
-            usable = format and is_unmodified(layer, ("",)) and not f"{name}.".startswith(swapped)
-            if format and usable and (entry := loras.layer_loras(patcher, name, layer)):
-                unmerged[name], quantized = entry, quantized or format.is_quantized
-    return unmerged if quantized or policy.mode == "8bit" else {}
 
 
 class _Slot(NamedTuple):
@@ -79,6 +37,12 @@ class LoraFactors:
         self._identity: Hashable = None
         self._dtype, self._size = torch.bfloat16, 0
         self._bytes = self._scales = self._wanted_scales = torch.empty(0)
+
+    def growth(self, unmerged: Mapping[str, LayerLoras]) -> int:
+        """About how many more bytes of the card `begin` will take."""
+        terms = (term for entry in unmerged.values() for term in entry.terms)
+        size = sum(term.down.numel() + term.up.numel() for term in terms) * self._dtype.itemsize
+        return max(min(size, self._budget()) - self.buffer.size, 0) if unmerged else 0
 
     def begin(self, unmerged: Mapping[str, LayerLoras], dtype: torch.dtype) -> None:
         """Starts a run."""
@@ -115,7 +79,7 @@ class LoraFactors:
         return lora if slot.offset is not None else lora._replace(scale=torch.tensor(_scales_of(slot)))
 
     def cache_key_of(self, name: str) -> Hashable:
-        """Equal descriptions add the same to the layer."""
+        """LoRAs with equal keys add the same to the layer."""
         terms = self._slots[name].unmerged.terms if name in self._slots else []
         return tuple((_ByIdentity(term.down), _ByIdentity(term.up), term.scale) for term in terms)
 
@@ -124,12 +88,15 @@ class LoraFactors:
         self._bytes = self._scales = self._wanted_scales = torch.empty(0)
         self.buffer.clear()
 
+    def _budget(self) -> int:
+        return (memory.vram_budget(self._device) + self.buffer.size) // LARGEST_SHARE
+
     def _lay_out(self, unmerged: Mapping[str, LayerLoras]) -> None:
         ranks = {
             name: round_up(sum(len(term.down) for term in entry.terms), RANK_STEP) for name, entry in unmerged.items()
         }
         self._slots, self._size, first_scale = {}, round_up(4 * sum(ranks.values()), ALIGNMENT), 0
-        budget = (memory.vram_budget(self._device) + self.buffer.size) // LARGEST_SHARE
+        budget = self._budget()
         for name, entry in unmerged.items():
             size = ranks[name] * (entry.layer.in_features + entry.layer.out_features) * self._dtype.itemsize
             fits = self._size + size <= budget
