@@ -14,6 +14,7 @@ from ..kernels import backend, probes
 from ..kernels.backend import Refusal
 from . import support
 from .host.memory import main_device
+from .host.version import version_refusal
 from .report import features
 
 Diagnosis = dict[str, Any]
@@ -62,7 +63,7 @@ def as_text(found: Diagnosis) -> str:
 
 def _comfy_refusal() -> Refusal | None:
     reason = support.import_failure()
-    return Refusal(reason, support.FIX) if reason else None
+    return Refusal(reason, support.FIX) if reason else version_refusal()
 
 
 def _verdict(refusal: Refusal | None) -> dict[str, str]:

@@ -13,6 +13,7 @@ from .host.patchers import compute_dtype, lineage, network
 from .host.prompt import RunningNode
 from .host.sampling import is_compiled
 from .host.types import BaseModel, Guider, Patcher
+from .host.version import version_refusal
 from .report import features, records, vae, verdict
 from .report.counters import BLOCK, STREAMED_BYTES, Report, Tally
 from .report.records import Unrecorded
@@ -135,7 +136,7 @@ def model_refusal(patcher: Patcher) -> Refusal | None:
         return Refusal(f"the model is a {type(model).__name__}, not ComfyUI's own Qwen-Image")
     if is_compiled(patcher):
         return Refusal("TorchCompileModel runs this model", "Remove either it or Qwen Speed Mode.")
-    return None
+    return version_refusal()
 
 
 def _with_vae(status: Status, here: RunningNode | None = None) -> Status:

@@ -27,7 +27,7 @@ class Recorder:
     one stream, and forks at once to another that does the work.
     """
 
-    _keeps_workspaces = False  # whether PyTorch has been seen to
+    keeps_workspaces = False  # whether PyTorch has been seen to
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -40,7 +40,7 @@ class Recorder:
         self._failed: list[torch.cuda.CUDAGraph] = []
         with torch.inference_mode(False):
             self._squares = torch.zeros(2, 64, 64, device=device, dtype=torch.float16).unbind()
-        Recorder._keeps_workspaces |= self._allocates_to_multiply()  # cuBLAS has to set itself up outside a capture
+        Recorder.keeps_workspaces |= self._allocates_to_multiply()  # cuBLAS has to set itself up outside a capture
         self._stream.synchronize()
 
     @property
@@ -49,7 +49,7 @@ class Recorder:
 
         We leave that default alone, as it also sets the size of cuBLASLt's workspace, which can change stock's bits.
         """
-        return minor_version(torch.__version__) >= (2, 15) and not self._keeps_workspaces
+        return minor_version(torch.__version__) >= (2, 15) and not self.keeps_workspaces
 
     def has_its_workspace(self) -> bool:
         """Whether cuBLAS's workspace for our stream is still the one that the graphs point at.

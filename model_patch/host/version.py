@@ -1,5 +1,6 @@
 """Whether this ComfyUI has what we call, and calls us as we expect. This module imports in any ComfyUI."""
 
+import importlib
 import inspect
 from collections.abc import Collection
 from types import ModuleType
@@ -8,6 +9,26 @@ from ...kernels.advice import UPDATE
 from ...kernels.backend import Refusal
 
 UPDATE_BOTH = "Update both ComfyUI and Qwen Fast."
+
+NEEDED = {
+    "comfy.lora": ["calculate_weight"],
+    "comfy.model_management": ["throw_exception_if_processing_interrupted", "get_free_memory", "loaded_models"],
+    "comfy.model_patcher": ["LowVramPatch"],
+    "comfy.ops": ["cast_bias_weight", "uncast_bias_weight"],
+    "comfy.ldm.modules.attention": ["attention_pytorch"],
+}
+
+
+def version_refusal() -> Refusal | None:
+    """Refuses a newer ComfyUI that has dropped something that we would call in mid-run."""
+    for name, symbols in NEEDED.items():
+        try:
+            module = importlib.import_module(name)
+        except ImportError:
+            module = ModuleType(name)
+        if refusal := missing_from(module, *symbols):
+            return refusal
+    return None
 
 
 def missing_from(module: ModuleType, *symbols: str) -> Refusal | None:

@@ -20,8 +20,9 @@ from ..linear.lora_factors import LoraFactors
 from ..linear.slots import Slots
 from .row_cache import RowCache
 
-# Without dynamic VRAM, ComfyUI cannot evict the arena. It is given back if no graph needs its addresses, or if it is
-# large and the VAE would miss the room.
+# Without dynamic VRAM, ComfyUI cannot evict the arena. Unless it is small, it is freed if no graph needs its addresses.
+# A large one is also freed if the VAE would miss the room.
+SMALL_ARENA = 2**27
 LARGE_ARENA = 2**30
 ROOM_FOR_VAE = 8  # times the arena, as both grow with the picture
 
@@ -69,7 +70,8 @@ class ModelState:
             buffer.release(worth_keeping=True)
         self.graphs.finish()
         held = self.arena.unevictable
-        if held and (self.graphs.is_idle or (held > LARGE_ARENA and free_memory(self.device) < ROOM_FOR_VAE * held)):
+        crowds_vae = held > LARGE_ARENA and free_memory(self.device) < ROOM_FOR_VAE * held
+        if crowds_vae or (held > SMALL_ARENA and self.graphs.is_idle):
             self.graphs.clear()
             self.arena.clear()
 

@@ -238,7 +238,14 @@ def test_a_failure_loses_no_other_result_and_a_fallback_is_shown(tmp_path):
 def test_a_step_s_floor_is_the_larger_of_compute_and_copy(streamed, floor, monkeypatch):
     def status(ms, replays, streamed=0):
         counts = {"blocks": {"pack": 200, "stock": 0}, "graphs": {"replays": replays}}
-        return {"verdict": "sped up", "steps": 4, "ms_per_step": ms, "streamed_bytes": streamed, **counts}
+        return {
+            "verdict": "sped up",
+            "steps": 4,
+            "ms_per_step": ms,
+            "features": {},
+            "streamed_bytes": streamed,
+            **counts,
+        }
 
     pool = fake_servers(status(900, 0), status(160, 190, streamed), status(900, 0), status(100, 200))
     monkeypatch.setattr(card, "Card", MagicMock())

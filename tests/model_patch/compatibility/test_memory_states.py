@@ -270,6 +270,15 @@ def test_unloading_gives_back_all_scratch_memory_and_graphs(mode):
     assert (state.arena.size, len(state.graphs)) == (0, 0)
 
 
+def test_scratch_memory_that_no_graph_needs_leaves_comfyui_its_room(monkeypatch):
+    ours = moded(load(lora=False), "exact", cuda_graphs=False)
+    expected = sample(ours)
+    assert find_state(ours.model.diffusion_model).arena.unevictable > 0
+    monkeypatch.setattr("qwen_fast.model_patch.runtime.state.SMALL_ARENA", 0)
+    assert torch.equal(sample(ours), expected)
+    assert find_state(ours.model.diffusion_model).arena.size == 0
+
+
 SECOND_TREES = {
     "without dynamic VRAM": lambda patcher: patcher.clone(disable_dynamic=True, force_deepcopy=not DYNAMIC),
     "deep clone": lambda patcher: patcher.deepclone_multigpu(),

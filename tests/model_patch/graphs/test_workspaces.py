@@ -31,7 +31,7 @@ class StageContext:
 )
 def test_only_a_new_pytorch_that_kept_no_workspace_allocates_one(monkeypatch, version, keeps_workspaces, allocates):
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
-    monkeypatch.setattr(capture.Recorder, "_keeps_workspaces", keeps_workspaces)
+    monkeypatch.setattr(capture.Recorder, "keeps_workspaces", keeps_workspaces)
     assert object.__new__(capture.Recorder).cublas_allocates == allocates
 
 

@@ -209,10 +209,10 @@ def test_a_norm_that_writes_into_its_input_fails_its_probe():
 
 
 STEPS = [
-    ("20B", layers, "bind"),
+    ("20B", layers, "bind_block"),
     ("20B", runner20, "Buffers"),
     ("20B", runner20.modulation, "Modulation"),
-    ("2.1", layers21, "bind"),
+    ("2.1", layers21, "bind_block"),
     ("2.1", runner21, "TargetPass"),
 ]
 
