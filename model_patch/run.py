@@ -24,6 +24,7 @@ from .report.log import warn_once
 from .runtime import finite
 from .runtime.context import RunContext
 from .runtime.family import Runner
+from .runtime.placement import exact_refusal
 from .settings import Settings
 from .text_encoder.report import status_row
 
@@ -70,7 +71,9 @@ class Run:
         after_each_step(self._guider, self._clock.step)
         if self._refusal is None:
             try:
-                self._prepared = prepare(self._settings, self._guider, self._cleanup, self._report)
+                self._refusal = exact_refusal(self._patcher) if self._settings.mode == "exact" else None
+                if self._refusal is None:
+                    self._prepared = prepare(self._settings, self._guider, self._cleanup, self._report)
             except Exception as error:
                 self._refusal = _set_up_failure(error)
                 self._cleanup.close()

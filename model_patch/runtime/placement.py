@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 
+from ...kernels.backend import Refusal
 from ..host import memory
 from ..host.loader import Placement
 from ..host.loras import LayerLoras
-from ..host.patchers import is_patched_mid_run, is_placed_by_another_pack, network
+from ..host.patchers import is_patched, is_patched_mid_run, is_placed_by_another_pack, network
 from ..host.prompt import uses_only_fast_vaes
 from ..host.types import Layer, Patcher
 from ..linear.decision import Decision
+from ..linear.formats import recognise
 from ..linear.formats.protocol import Role
 from ..linear.plan import Plan
 from ..linear.slots import SLOTS
@@ -19,9 +21,14 @@ GIB = 2**30
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 WORKING_MEMORY = 6 * GIB  # the VAE's at the model's usual sizes, which is more than ours, and LoRAs and tables
 WORKING_MEMORY_WITH_FAST_VAE = 3 * GIB  # which needs about as much as our forward
+EXACT_WORKING_MEMORY = 2 * GIB  # of a forward at the usual sizes, ours or stock's
 MARGIN = GIB // 4  # for what pages are rounded up by, graphs, and the libraries' workspaces
 USUAL_ARENA = GIB
 USUAL_ENCODER = 9 * GIB  # it may not have run yet, but it will as soon as the prompt changes
+STOCK_PLACES = Refusal(
+    "the model does not fit on the card, and with a LoRA on a quantised file, stock's picture depends on what does",
+    "Use mode fast, whose picture does not.",
+)
 
 
 def place(patcher: Patcher, plan: Plan, state: ModelState, unmerged: Mapping[str, LayerLoras]) -> Placement:
@@ -48,6 +55,18 @@ def _place_layers(patcher: Patcher, plan: Plan) -> Placement:
         modulation = [decision for decision in modulation if decision.lora_in_16_bits and plan.policy.mode == "8bit"]
     off_card = tuple(decision.original for decision in (*replaced, *modulation))
     return Placement(off_card, _size(modulation), None if fits else _in_order(plan.decisions))
+
+
+def exact_refusal(patcher: Patcher) -> Refusal | None:
+    """Stock rounds a LoRA into a quantised layer that stays on the card, and not into one that streams.
+
+    Our buffers would change which do, and so the picture. Nor would we gain: no such block can replay a graph.
+    """
+    if not patcher.patches or patcher.model_size() + EXACT_WORKING_MEMORY < memory.vram_budget(patcher.load_device):
+        return None
+    patched = (layer for name, layer in network(patcher).named_modules() if is_patched(patcher, name))
+    formats = (recognise(layer, patcher.is_dynamic()) for layer in patched)
+    return STOCK_PLACES if any(format and format.patch_rounding for format in formats) else None
 
 
 def room_for_cache(patcher: Patcher, plan: Plan, working: int, before_weights: bool) -> int:

@@ -270,6 +270,21 @@ def test_unloading_gives_back_all_scratch_memory_and_graphs(mode):
     assert (state.arena.size, len(state.graphs)) == (0, 0)
 
 
+@pytest.mark.parametrize(
+    ("format", "lora", "vram", "on_stock"),
+    [("fp8", True, 0, True), ("fp8", True, 2**40, False), ("fp8", False, 0, False), ("bf16", True, 0, False)],
+)
+def test_exact_runs_stock_where_its_buffers_could_change_the_picture(monkeypatch, format, lora, vram, on_stock):
+    expected = sample(load(format=format, lora=lora))
+    monkeypatch.setattr(memory, "vram_budget", lambda device: vram)
+    ours = moded(load(format=format, lora=lora), "exact")
+    assert torch.equal(sample(ours), expected)
+    status = last_status(ours)
+    assert (status["blocks"]["pack"] == 0, status["blocks"]["stock"] > 0) == (on_stock, on_stock)
+    assert ("does not fit on the card" in status["summary"]) == on_stock
+    assert (find_state(ours.model.diffusion_model) is None) == on_stock
+
+
 def test_scratch_memory_that_no_graph_needs_leaves_comfyui_its_room(monkeypatch):
     ours = moded(load(lora=False), "exact", cuda_graphs=False)
     expected = sample(ours)
