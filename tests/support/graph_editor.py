@@ -32,7 +32,11 @@ WATCH = """() => {
     for (const name of ["success", "error", "interrupted"]) on(`execution_${name}`, () => { window.ending = name });
     on("progress", () => { window.sampling = true });
     on("executing", ({ detail }) => { window.done ||= detail === null });
-    const fetchApi = app.api.fetchApi;
+    const { fetchApi, queuePrompt } = app.api;
+    app.api.queuePrompt = function (...args) {  // a short prompt may end before the reply that gives its id
+        window.fetching++;
+        return queuePrompt.apply(this, args).finally(() => window.fetching--);
+    };
     app.api.fetchApi = async function (route, ...rest) {
         if (!route.startsWith("/qwen_fast/")) return fetchApi.call(this, route, ...rest);
         window.fetching++;

@@ -50,12 +50,8 @@ class Addresses:
         pages = _range_of(originals)
         self._places = ours = _rearranged(originals, last)
         places = tuple((id(layer), *place[1:]) for layer, place in ours.items())
-        last_run = self._last_run
-        if (
-            last_run
-            and last_run.layout == (model.current_weight_patches_uuid, places)
-            and not any(map(_was_filled, originals))
-        ):
+        last_run, layout = self._last_run, (model.current_weight_patches_uuid, places)
+        if last_run and last_run.layout == layout and not any(map(_was_filled, originals)):
             contents = last_run.contents
         else:
             contents = [{} for _ in ours]

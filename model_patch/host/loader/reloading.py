@@ -80,19 +80,16 @@ def loading_once(patcher: Patcher) -> overrides.Override:
         with Contract().checked():  # without a verdict, the pass runs
             staged = are_same(_staged.pop(patcher, ()), _markers(patcher)) and not kwargs.get("dirty")
             if staged and owner not in _reload_is_noop:
-                before, old = (
-                    _snapshot(patcher),
-                    [(module, dict(module._parameters)) for module in patcher.model.modules()],
-                )
+                before = _snapshot(patcher)
+                old = [(module, dict(module._parameters)) for module in patcher.model.modules()]
             unchanged = staged and _reload_is_noop.get(owner, False)
         with overrides.no_layers_to_load(patcher) if unchanged else nullcontext():
             load(*args, **kwargs)
         with Contract().checked():
             if before is not None:
                 _reload_is_noop[owner] = _snapshot(patcher) == before
-                for module, parameters in (
-                    old if _reload_is_noop[owner] else ()
-                ):  # the new are equal, and graphs read the old
+                # The new parameters are equal to the old, which the graphs read.
+                for module, parameters in old if _reload_is_noop[owner] else ():
                     module._parameters.update(parameters)
             _staged[patcher] = _markers(patcher)
 
