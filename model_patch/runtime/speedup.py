@@ -35,7 +35,7 @@ class Stopwatch:
         """True at most once. If the ratio for `key` is known, it is reported instead."""
         if not self._is_waiting:
             return False
-        self._is_waiting, self._key = False, (key, min(rows, MAX_ROWS).bit_length(), self._replays)
+        self._is_waiting, self._key = False, (key, min(rows, MAX_ROWS).bit_length(), self._context.uses_graphs)
         self._report()
         return self._key not in self._context.state.speedups
 
@@ -64,13 +64,9 @@ class Stopwatch:
         torch.cuda.empty_cache()  # the other blocks are about to load
         self._report()
 
-    @property
-    def _replays(self) -> bool:
-        return not (self._context.why_no_graphs or self._context.report.is_off("cuda_graph"))
-
     def _ratio(self, linears: Sequence[Decision], benchmark: Benchmark) -> float:
         """Stock is timed at its best: with its weights on the card, and no LoRA left to add to them."""
-        replays = self._replays and not any(linear.why_own_forward for linear in linears)
+        replays = self._context.uses_graphs and not any(linear.why_own_forward for linear in linears)
         with overrides.forwards_replaced((module, _once(module.forward)) for module in benchmark.untimed):
             ours = milliseconds(benchmark.ours, replays)
             with overrides.unpatched_on_card([linear.original for linear in linears], self._context.device):

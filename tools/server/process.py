@@ -20,7 +20,7 @@ GGUF_PACKAGE = f"__path__ = [{str(ROOT)!r}]\nfrom .tools.seeded.gguf_loader impo
 class Server(Process):
     """A context manager. Entering returns at once, so files can be written meanwhile; `client` waits for the server.
 
-    `pack` is linked into `custom_nodes` as `pack_name`. `log` keeps the server's output beyond its life.
+    `pack` is linked into `custom_nodes` as `pack_name`.
     A `cold` server has kernel caches of its own, which start empty.
     """
 
@@ -31,7 +31,6 @@ class Server(Process):
         flags: Sequence[str] = (),
         *,
         environment: Mapping[str, str] | None = None,
-        log: Path | None = None,
         pack: Path = ROOT,
         pack_name: str = "ComfyUI-Qwen-Fast",
         cold: bool = False,
@@ -42,7 +41,7 @@ class Server(Process):
         self.base = Path(tempfile.mkdtemp(prefix="qwen-fast-server-"))
         if cold:
             self._environment |= {name: str(self.base / name.lower()) for name in KERNEL_CACHES}
-        self.log = log or self.base / "server.log"
+        self.log = self.base / "server.log"
         self.output = self.base / "output"
         self._lay_out(pack, pack_name)
 
@@ -69,20 +68,15 @@ class Server(Process):
         link.symlink_to(file.absolute())
         return name or file.name
 
-    def restart(self) -> None:
-        self.stop()
-        self._launch()
-
     def log_text(self) -> str:
-        """What the running server has printed."""
-        return self.log.read_bytes()[self._log_start :].decode(errors="replace")
+        return self.log.read_bytes().decode(errors="replace")
 
     def _worker_thread_died(self) -> bool:
         return THREAD_DIED in self.log_text()
 
     def _lay_out(self, pack: Path, pack_name: str) -> None:
         helpers = self.base / "custom_nodes" / "qwen_fast_helpers"
-        for folder in (helpers, self.base / "user", self.base / "no_frontend", self.output, self.log.parent):
+        for folder in (helpers, self.base / "user", self.base / "no_frontend", self.output):
             folder.mkdir(parents=True, exist_ok=True)
         (helpers / "__init__.py").write_text(HELPER_PACKAGE, encoding="utf-8")
         (helpers.parent / pack_name).symlink_to(pack.resolve(), target_is_directory=True)
@@ -99,5 +93,4 @@ class Server(Process):
         if importlib.util.find_spec("comfyui_frontend_package") is None:
             flags += ["--front-end-root", str(self.base / "no_frontend")]
         with self.log.open("ab") as log:
-            self._log_start = log.tell()
             self._start(self._comfyui, flags + self._flags, self._environment, self.base, log)
