@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from ...kernels.backend import Refusal
-from ..host import memory
+from ..host import gguf, memory
 from ..host.loader import Placement
 from ..host.loras import LayerLoras
 from ..host.patchers import is_patched, is_patched_mid_run, is_placed_by_another_pack, network
@@ -28,6 +28,9 @@ USUAL_ENCODER = 9 * GIB  # it may not have run yet, but it will as soon as the p
 STOCK_PLACES = Refusal(
     "the model does not fit on the card, and with a LoRA on a quantised file, stock's picture depends on what does",
     "Use mode fast, whose picture does not.",
+)
+LOADER_STREAMS = Refusal(
+    "the GGUF model does not fit on the card, and mode exact cannot speed up the loader's own layers", "Use mode fast."
 )
 
 
@@ -58,15 +61,19 @@ def _place_layers(patcher: Patcher, plan: Plan) -> Placement:
 
 
 def exact_refusal(patcher: Patcher) -> Refusal | None:
-    """Stock rounds a LoRA into a quantised layer that stays on the card, and not into one that streams.
+    """On a full card our buffers push out weights, which only costs time where no block can replay a graph.
 
-    Our buffers would change which do, and so the picture. Nor would we gain: no such block can replay a graph.
+    It can also change the picture: stock rounds a LoRA into a quantised layer on the card, not into one that streams.
     """
-    if not patcher.patches or patcher.model_size() + EXACT_WORKING_MEMORY < memory.vram_budget(patcher.load_device):
+    if patcher.model_size() + EXACT_WORKING_MEMORY < memory.vram_budget(patcher.load_device):
         return None
-    patched = (layer for name, layer in network(patcher).named_modules() if is_patched(patcher, name))
-    formats = (recognise(layer, patcher.is_dynamic()) for layer in patched)
-    return STOCK_PLACES if any(format and format.patch_rounding for format in formats) else None
+    for name, layer in network(patcher).named_modules():
+        format = recognise(layer, patcher.is_dynamic()) if is_patched(patcher, name) else None
+        if format and format.patch_rounding:
+            return STOCK_PLACES
+        if gguf.is_packed(layer):
+            return LOADER_STREAMS
+    return None
 
 
 def room_for_cache(patcher: Patcher, plan: Plan, working: int, before_weights: bool) -> int:

@@ -11,6 +11,7 @@ from kernel_cases import error
 from models21 import seeded_conditioning21, seeded_latent21, with_seeded_lora21
 from sampling import BRIEF, NATIVE, assert_fast_path, moded, sample, states
 
+from qwen_fast.model_patch.host import memory
 from qwen_fast.model_patch.status import last_status
 from qwen_fast.tools.seeded import MODULATION
 from qwen_fast.tools.seeded.weights import normal
@@ -42,6 +43,17 @@ def test_exact_gives_stocks_bits_on_our_block(lora, vectors):
     ours = moded(stock, "exact")
     assert torch.equal(sample(ours, **SHORT), sample(stock, **SHORT))
     assert_fast_path(ours, graphs=False)
+
+
+@with_and_without_lora
+def test_exact_leaves_a_model_that_does_not_fit_to_stock(lora, monkeypatch):
+    stock = load(lora, 1, **DTYPE)
+    ours = moded(stock, "exact")
+    monkeypatch.setattr(memory, "vram_budget", lambda device: 0)
+    assert torch.equal(sample(ours, **SHORT), sample(stock, **SHORT))
+    status = last_status(ours)
+    assert status["blocks"]["pack"] == 0 < status["blocks"]["stock"]
+    assert "GGUF model does not fit" in status["summary"]
 
 
 @pytest.mark.kernels
