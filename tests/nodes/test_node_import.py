@@ -17,6 +17,8 @@ args.cpu = True
 import aiohttp.web, nodes, torch
 
 gc.disable()
+cuda_calls = []  # on a card, the host has started CUDA already
+torch.cuda._lazy_init = lambda: cuda_calls.append(True)
 before, start = set(sys.modules), time.thread_time()
 spec = importlib.util.spec_from_file_location("pack", sys.argv[1])
 pack = sys.modules["pack"] = importlib.util.module_from_spec(spec)
@@ -24,7 +26,7 @@ spec.loader.exec_module(pack)
 listed = [node.GET_SCHEMA().node_id for node in asyncio.run(pack.comfy_entrypoint().get_node_list())]
 seconds = time.thread_time() - start
 modules = sorted(set(sys.modules) - before)
-print(json.dumps({"listed": listed, "seconds": seconds, "modules": modules, "cuda": torch.cuda.is_initialized()}))
+print(json.dumps({"listed": listed, "seconds": seconds, "modules": modules, "cuda": cuda_calls}))
 """
 
 

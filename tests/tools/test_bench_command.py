@@ -60,10 +60,12 @@ def test_a_workflow_is_timed_compared_and_profiled(model_file, tmp_path, capsys)
     workflow.write_text(json.dumps(picture_to_picture()), encoding="utf-8-sig")
     write_vae_file(kept / files.Seeded(files.VAES, is_21=False).file_name, width=16)
     (kept / files.Seeded(files.MODELS, is_21=False, blocks=1).file_name).symlink_to(model_file)
-    small = "--blocks 1 --size 32 --repeats 1 --contenders exact,stock --profile exact"
+    small = "--blocks 1 --size 32 --repeats 1 --contenders exact,stock --profile exact --restarts 1"
     assert cli.main(f"bench {workflow} {small} --keep {kept} --output {output}".split()) == 0
-    stock, exact = json.loads((output / "report.json").read_text())["runs"]
+    stock, exact, *restarts = json.loads((output / "report.json").read_text())["runs"]
 
+    assert [(run["contender"], len(run["prompts"])) for run in restarts] == [("stock", 1), ("exact", 1)]
+    assert "mine, restart 1" in (output / "report.txt").read_text()
     assert not any(name.startswith("Qwen") for name in stock["classes"].values())
     later = exact["prompts"][1]
     assert later["equal"]

@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--repeats", type=count, default=3, help="timed prompts after the first; default: %(default)s")
     add("--profile", type=several_of(CONTENDERS), default=[], metavar="NAME,...", help="contenders to profile")
     add("--warm-up", action="store_true", help="start each server with only what qwen-fast warm-up has compiled")
+    add("--restarts", type=positive, metavar="N", help="also send each first prompt to N more new servers")
     add("--sizes", type=positive, metavar="N", help="the later prompts go twice through N sizes, from --size or 512 up")
     add("--serve", type=positive, metavar="N", help="also queue N prompts at once: directly, and through serve")
 

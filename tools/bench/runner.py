@@ -41,6 +41,10 @@ class Job:
         flow = prompts.numbered(for_contender(self.workflow, contender), number)
         return prompts.resized(flow, self.sides[number]) if number in self.sides else flow
 
+    def restarted(self, count: int) -> "Job":
+        """Only its first prompt, for another server."""
+        return Job(f"{self.name}, restart {count}", self.workflow, self.vram, self.timed[:1], profiled=range(0))
+
 
 class Runner:
     """`links` gives the seeded file for each name, and `timeout` is for one prompt."""
@@ -146,7 +150,9 @@ class Runner:
         """The service warms up on the prompts that the server has had, and is then sent the same ones as that."""
         earlier, queued = ([job.prompt(contender, n) for n in numbers] for numbers in (job.timed, job.queued))
         record["per_minute"] = {"direct": service.rate_of_server(server.client, queued, self._timeout)}
-        record["per_minute"]["serve"] = service.rate_of_service(self._servers.stop_for_reuse(server), earlier, queued)
+        if contender != STOCK:
+            setup = self._servers.stop_for_reuse(server)
+            record["per_minute"]["serve"] = service.rate_of_service(setup, earlier, queued)
 
     def _profile(self, server: Server, job: Job, contender: str, record: Json) -> None:
         self._report.save(server)

@@ -22,7 +22,7 @@ from .soak import Soak
 from .soak_plan import plan_laps
 
 SMALLEST_SIDE, SIDE_STEP = 512, 32
-NOT_IN_A_SOAK = ("contenders", "profile", "warm_up", "sizes", "serve")
+NOT_IN_A_SOAK = ("contenders", "profile", "warm_up", "restarts", "sizes", "serve")
 
 
 class Input(NamedTuple):
@@ -44,12 +44,13 @@ def run_timing(options: argparse.Namespace) -> int:
     names = sorted(dict.fromkeys(options.contenders or CONTENDERS), key=lambda name: name != STOCK)
     _check(options, names)
     count = sum(len(jobs) if name in options.profile or options.serve else 1 for name in names) + options.warm_up
+    restarts = [job.restarted(number + 1) for number in range(options.restarts or 0) for job in jobs]
     inputs = [
         Input(job.workflow, number, _square(job.sides.get(number, options.size)))
         for job in jobs
         for number in (*job.timed, *job.profiled, *job.queued)
     ]
-    with _prepare(options, inputs, count) as prepared, ExitStack() as stack:
+    with _prepare(options, inputs, count + len(restarts) * len(names)) as prepared, ExitStack() as stack:
         compiled = "empty" if options.cold else "from warm-up" if options.warm_up else "as found"
         report = Report(options.output, {"files": prepared.weights, "kernel cache": compiled})
         if any(options.vram):
@@ -62,6 +63,8 @@ def run_timing(options: argparse.Namespace) -> int:
             runner.warm_up(names, jobs)
         for name in names:
             runner.run(name, jobs, profile=name in options.profile)
+        for job, name in itertools.product(restarts, names):
+            runner.run(name, [job], profile=False)
     return int(report.failed)
 
 

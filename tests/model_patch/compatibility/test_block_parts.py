@@ -165,7 +165,8 @@ def test_a_new_epsilon_is_followed_and_not_replayed(family):
     stock = build()
     ours = moded(stock, mode)
     before = run(ours)
-    blocks_of(stock)[2].img_norm2.eps = 100.0
+    for block in blocks_of(stock)[1:]:
+        block.img_norm1.eps = block.img_norm2.eps = 100.0
     result = run(ours)
     assert_fast_path(ours)
     expected = run(stock)

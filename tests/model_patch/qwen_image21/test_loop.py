@@ -173,7 +173,8 @@ def test_without_graphs_streamed_blocks_are_prefetched_and_give_the_same_bits(tr
         assert torch.equal(after_the_first_use_check(ours), expected)
     assert last_status(ours)["blocks"] == {"pack": STEPS * BLOCKS, "stock": 0}
     assert transfers
-    assert {type(layer).__name__ for group in transfers for layer in group} == {"Linear" if mode == "fast" else "Copy"}
+    kinds = {type(layer).__name__ for group in transfers for layer in group}
+    assert kinds == {"Linear" if mode == "fast" else "QuantizedCopy"}
     assert half_prefetched(transfers) == []
 
 
