@@ -66,7 +66,9 @@ def test_a_seed_names_one_model():
 
 @pytest.mark.parametrize("format", ["bf16", "fp8", "fp8_scaled"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_the_model_computes_in_the_dtype_asked_for(format, dtype):
+def test_the_model_computes_in_the_dtype_asked_for(format, dtype, on_gpu):
+    if (format, dtype) == ("fp8_scaled", torch.float32) and on_gpu:
+        pytest.skip("stock then uses PyTorch's fp8 product, which takes no bias with an fp32 result")
     model = seeded_model(1, 1, format=format, dtype=dtype)
     seen = record(model, "transformer_blocks.0", lambda _, output: output[1].dtype)
     sample(model)

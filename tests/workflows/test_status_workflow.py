@@ -161,7 +161,7 @@ def test_the_vae_row_covers_the_calls_that_lead_to_the_status_also_when_cached(c
     pixels = flow.add("pixels", "EmptyImage", width=32, height=32, batch_size=1, color=colour)
     encoded = flow.add("encode", "VAEEncode", pixels=pixels, vae=vae)
     again = flow.add("encode again", "VAEEncode", pixels=flow.add("same", "ImageFlip", image=pixels, **FLIP), vae=vae)
-    both = flow.add("both", "LatentAdd", samples1=encoded, samples2=again)
+    both = flow.add("both", "LatentBlend", samples1=encoded, samples2=again, blend_factor=0.5)
     latent = flow.sampled(flow.in_mode("exact"), latent_image=both)
     flow.report(latent, "of latent")
     flow.report(flow.add("decode", "VAEDecode", samples=latent, vae=vae), "of image")
