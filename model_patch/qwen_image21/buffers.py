@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...kernels.qk_norm_rope import Prefix, Rope
@@ -109,7 +110,7 @@ class TargetPass:
         self._front = joint[1:3, :, padding:start].unbind()
         # With a short prefix, the first forward's launches barely keep up with the card, and would hide no planning.
         operands = (self.rows.qkv[0], *joint[1:3, :, padding:], self.rows.attended)
-        self._attention = _attention(context, options, *operands, planning_forward=1 + (prefix_rows < rows // 2))
+        self.attention = _attention(context, options, *operands, planning_forward=1 + (prefix_rows < rows // 2))
         self.load(x, modulation)
 
     def load(self, x: Tensor, modulation: Tensor) -> None:
@@ -121,7 +122,7 @@ class TargetPass:
 
         def attend() -> None:
             rotate(*arguments, Prefix(*keys_values.unbind(), *self._front))
-            self._attention(block.layers.attn, last)
+            self.attention(block.layers.attn, last)
 
         before, after = partial(project, *arguments), partial(feed_forward, *arguments)
         with _weights(context, block, self._options):
@@ -145,3 +146,8 @@ class Forward(NamedTuple):
     prefix: PrefixPass | None
     target: TargetPass
     entry: Entry | None
+
+    def stock_modulation(self) -> tuple[object, ...]:
+        """As ComfyUI's block takes it: each scale and gate for the prefix and the target, and then a shift of zero."""
+        pairs = [(part[-1:], part[:-1]) for part in self.modulation.split(1, dim=1)]
+        return *pairs, torch.zeros_like(pairs[0][0])

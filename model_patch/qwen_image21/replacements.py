@@ -30,11 +30,10 @@ class ReplacedBlocks:
         self._x, table, segments = forward.whole
         self._replacements, self._hooks = hooks.block_replacements(options), _hooks(context, options)
         self._length = self._x.shape[1] - forward.target.rows.x.shape[1]
-        rows = [(part[-1:], part[:-1]) for part in forward.modulation.split(1, dim=1)]
         self._shared: Arguments = {
             "vec": forward.temb,
             "pe": table,
-            "mod": (*rows, torch.zeros_like(rows[0][0])),
+            "mod": forward.stock_modulation(),
             "attn_fn": source_of(context.network).block_causal_attention(segments, options),
             "prefix_len": self._length,
             "transformer_options": options,

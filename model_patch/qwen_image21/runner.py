@@ -18,6 +18,7 @@ from ..host.version import missing_from
 from ..linear.apply import why_own_forward
 from ..report.counters import BLOCK, STREAMED_BYTES
 from ..runtime import check, products
+from ..runtime.attention import head_count
 from ..runtime.blocks import on_card
 from ..runtime.context import RunContext
 from ..runtime.guard import guarded
@@ -79,14 +80,33 @@ class SingleStreamRunner(BaseRunner):
             context.do_without_int8_attention(refusal.reason)
             return self._check(call, stock)
         if refusal is None and self._timer.is_due(launches, call.x[:, 0].numel()):
-            with overrides.first_blocks_only(self._network, len(blocks)):
-                self._timer.time(linears, partial(self._benchmark, call, blocks, stock))
+            self._timer.time(linears, partial(self._benchmark, call, blocks))
         return refusal
 
-    def _benchmark(self, whole: Call, blocks: list[SingleBlock], stock: partial[Tensor]) -> Benchmark:
-        """Whole forwards through the first blocks. The prefix is cut short, as the cache spares it from later steps."""
-        call = cropped(whole, blocks[0], max(math.isqrt(MAX_ROWS // len(whole.x)), 1))
-        return Benchmark(partial(self._on_a_copy, call, blocks), partial(self._uncached, stock, call))
+    def _benchmark(self, whole: Call, blocks: list[SingleBlock]) -> Benchmark:
+        """The target's rows against a prefix that is cached, as in every step but the first."""
+        call = check.copied(cropped(whole, blocks[0], max(math.isqrt(MAX_ROWS // len(whole.x)), 1)))
+        forward = self._lay_out(call)
+        assert forward.prefix is not None
+        assert forward.whole is not None
+        target, keys_values = forward.target, forward.prefix.advance(blocks[0], last=True)
+        target.attention.go_straight_to_cudnn()
+        x, modulation = target.rows.x.clone(), forward.stock_modulation()
+        table = forward.whole.table[:, keys_values.shape[2] :]
+        by_head = keys_values.unflatten(-1, (head_count(self._network), -1))
+        attend = self._source.prefix_cached_attention(*by_head, call.options)
+
+        def ours() -> Tensor:
+            for block in blocks:
+                target.advance(block, keys_values, last=False)
+            return target.rows.x
+
+        def theirs() -> Tensor:
+            for block in blocks:
+                block.module(x, modulation, table, attend, 0, call.options)  # in place
+            return x
+
+        return Benchmark(ours, theirs)
 
     def _trial(self, whole: Call, blocks: list[SingleBlock], stock: partial[Tensor]) -> check.Trial:
         """Attention is compared in the first block, where both sides have the same input."""

@@ -15,8 +15,8 @@ from .context import RunContext
 
 LOG = logging.getLogger(__name__)
 MAX_ROWS = 4096  # of a batch's pictures together: enough to keep any card busy, and stock needs little VRAM for them
-ROUNDS = 2
-HEAD_START = 20_000_000  # clock cycles, about 10 ms, in which all launches of a block reach the card's queue
+ROUNDS = 4  # the fastest counts, since whatever disturbs a round makes it longer
+HEAD_START = 20_000_000  # clock cycles, about 10 ms, for which the card waits while the launches reach its queue
 
 
 class Benchmark(NamedTuple):
@@ -86,17 +86,19 @@ class BlockTimer:
 
 def milliseconds(work: Callable[[], object], replays: bool) -> float:
     """Graphs spare the time that launching takes. So for work that `replays`, only the card's own time counts."""
-    times = []
-    for _ in range(1 + ROUNDS):
+    work()  # compiles and plans
+    head_start, times = HEAD_START if replays else 0, []
+    for _ in range(ROUNDS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        if replays:
-            torch.cuda._sleep(HEAD_START)
+        torch.cuda._sleep(head_start)
         start.record()
         work()
         end.record()
+        if start.query():  # this CPU needs longer for the launches
+            head_start *= 2
         end.synchronize()
         times.append(start.elapsed_time(end))
-    return float(min(times[1:]))
+    return float(min(times))
 
 
 def _once(forward: Callable[..., object]) -> Callable[..., object]:

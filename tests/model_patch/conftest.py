@@ -51,6 +51,6 @@ def _unpacking_by_reference_in_the_interpreter(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _untimed(request, monkeypatch):
-    """Timing a block runs it three more times, which takes the interpreter long. On a card every test does it."""
+    """Timing a block runs it several more times, which takes the interpreter long. On a card every test does it."""
     if INTERPRETED and request.path.name != "test_speedup.py":
         monkeypatch.setattr(speedup.BlockTimer, "is_due", lambda *_: False)

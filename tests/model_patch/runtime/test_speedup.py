@@ -113,3 +113,33 @@ def test_qwen_image_21_is_timed(mode):
     nodes.common_ksampler(ours, 1, 3, 1.0, "euler", "simple", prompt, prompt, seeded_latent21(256, 128))
     assert "block_speedup" in last_status(ours)
     assert_fast_path(ours)
+
+
+@pytest.mark.kernels
+def test_both_sides_of_21_do_the_same_work(monkeypatch):
+    results = []
+
+    def run_once(work, replays):
+        results.append(work().float().clone())
+        return 1.0
+
+    monkeypatch.setattr(speedup, "milliseconds", run_once)
+    ours, prompt = moded(seeded_model21(2, dtype=HALF)), seeded_conditioning21(5, 0, references=[(32, 32)])
+    nodes.common_ksampler(ours, 1, 1, 1.0, "euler", "simple", prompt, prompt, seeded_latent21(64, 32))
+    assert_fast_path(ours, graphs=False)
+    assert last_status(ours)["block_speedup"] == 1
+    fast, stock = results
+    assert fast.shape == stock.shape == (1, 8, 256)
+    assert (fast - stock).norm() < 0.02 * stock.norm()
+
+
+@pytest.mark.gpu
+def test_slow_launches_count_only_where_no_graph_spares_them():
+    x, pause = torch.zeros(1, device="cuda"), 3 * speedup.HEAD_START / 2e9  # seconds, at 2 GHz
+
+    def slowly_launched():
+        x.add_(1)
+        time.sleep(pause)
+        x.add_(1)
+
+    assert speedup.milliseconds(slowly_launched, True) < speedup.milliseconds(slowly_launched, False) / 10
