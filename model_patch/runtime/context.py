@@ -44,9 +44,7 @@ class RunContext:
         self.ops = Dispatcher(report, dict.fromkeys(features.TRITON, no_kernels) if no_kernels else state.broken)
         self.linears = Linears(self.ops, report, self.arena, state.slots, self.policy.stock_arithmetic)
         self.why_no_graphs = vendor_refusal(self.device) or (SEVERAL_CARDS if several_cards else None)
-        self.forwards_by_shape: Counter[Hashable] = (
-            Counter()
-        )  # the forwards that attention has been through, by its shape
+        self.forwards_by_shape: Counter[Hashable] = Counter()  # that attention has been through
         self.is_checking = False
         self.pinned: Pinned | None = None  # the weights of the block that runs now
 

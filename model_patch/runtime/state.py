@@ -1,8 +1,10 @@
 """What outlives a sampling run, for each network. A network lives on one device; multi-GPU clones have their own."""
 
+import gc
+import threading
 from collections.abc import Hashable
 from typing import Protocol
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from torch import nn
@@ -78,7 +80,7 @@ class ModelState:
     def free_vram(self) -> None:
         """Gives back all VRAM, and gives what failed another chance."""
         self.graphs.clear()
-        free_workspaces()
+        _free_shared_vram()
         self.arena.clear()
         self.slots.clear()
         self.modulation.clear()
@@ -101,6 +103,7 @@ def state_for(network: nn.Module, device: torch.device) -> ModelState:
     state = _states.get(network)
     if state is None or state.device != device:
         state = _states[network] = ModelState(device)
+        finalize(state, _free_after_collection, threading.current_thread()).atexit = False
     return state
 
 
@@ -112,3 +115,23 @@ def release_on_detach(patcher: Patcher, unloaded: bool) -> None:
     state = find_state(network_of(patcher))
     if state is not None and not state.running and (unloaded or state.last_patcher_id == id(patcher)):
         state.free_vram()
+
+
+def _free_shared_vram() -> None:
+    """A stage that is warmed up counts on it too, since its capture must not allocate."""
+    if all(state.graphs.is_idle and not state.running for state in _states.values()):
+        free_workspaces()
+
+
+def _free_after_collection(prompt_thread: threading.Thread) -> None:
+    """ComfyUI may drop a model from its cache without unloading it, and then collects garbage.
+
+    The model's graphs are gone by the end of that. Another thread could take a workspace from under a product.
+    """
+
+    def on_collection(phase: str, details: dict[str, int]) -> None:
+        if (phase, details["generation"]) == ("stop", 2) and threading.current_thread() is prompt_thread:
+            gc.callbacks.remove(on_collection)
+            _free_shared_vram()
+
+    gc.callbacks.append(on_collection)

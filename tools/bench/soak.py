@@ -35,6 +35,8 @@ class Soak:
         new_side = SIDE_STEP + max(max(prompt.size) for prompt in laps[0])
         for lap in filter(None, laps):
             peaks.append(self._lap(lap, new_side))
+            if len(peaks) > 1:  # ComfyUI's cache may then drop the models, so that they are never unloaded
+                self._memory_in_use()
             left.append(self._free())
         for failure in memory_failures(peaks, left, stock_left, self._capped):
             self._fail(failure)
@@ -113,9 +115,12 @@ class Soak:
     def _free(self) -> Memory:
         """It also empties ComfyUI's cache, so the next lap computes everything again."""
         self._client.free()
-        left = _memory(self._client.run({"memory": {"class_type": "MemoryInUse", "inputs": {}}}, self._timeout))
+        left = self._memory_in_use()
         self._say(f"After /free: {_in_mb(left)}")
         return left
+
+    def _memory_in_use(self) -> Memory:
+        return _memory(self._client.run({"memory": {"class_type": "MemoryInUse", "inputs": {}}}, self._timeout))
 
     def _build(self, prompt: Prompt, fault: str = "none") -> Json:
         return build(self._workflows[prompt.workflow], prompt, fault)

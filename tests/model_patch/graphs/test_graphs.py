@@ -207,6 +207,21 @@ def test_unloading_frees_cublas_workspaces_unless_a_graph_may_point_at_one(forei
     other_pack.close()
 
 
+@keeps_workspaces
+@pytest.mark.skipif(torch.cuda.device_count() > 1, reason="with several cards they are never freed")
+def test_a_model_that_is_dropped_without_unloading_frees_cublas_workspaces():
+    comfy.model_management.unload_all_models()
+    ours, bystander = moded(model()), Recorder(torch.device("cuda", 0))
+    sample(ours)
+    assert_fast_path(ours)
+    gc.collect()  # earlier tests' models
+    bystander.has_its_workspace()
+    del ours
+    gc.collect()
+    assert not bystander.has_its_workspace()
+    bystander.close()
+
+
 def test_recorders_that_are_dropped_without_closing_leave_one_workspace():
     allocated = []
     gc.collect()  # earlier tests' models

@@ -1,5 +1,9 @@
 """cuBLAS's workspaces, on PyTorch releases and with numbers of cards that this machine need not have."""
 
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakKeyDictionary
+
 import pytest
 import stand_ins
 import torch
@@ -11,6 +15,7 @@ from qwen_fast.model_patch.graphs.arena import Arena
 from qwen_fast.model_patch.host.residency import Pinned
 from qwen_fast.model_patch.linear.matmul import Matmuls, Product
 from qwen_fast.model_patch.report.counters import Report
+from qwen_fast.model_patch.runtime import state
 
 CPU = torch.device("cpu")
 
@@ -60,3 +65,36 @@ def test_they_are_freed_only_where_no_other_card_can_be_using_one(monkeypatch, c
     capture.free_workspaces()
     assert len(freed) == calls
     assert (hadamard(16, CPU) is rotation) == (not calls)
+
+
+@pytest.fixture
+def frees(monkeypatch):
+    gc.collect()  # earlier tests' models
+    calls = []
+    monkeypatch.setattr(state, "_states", WeakKeyDictionary())
+    monkeypatch.setattr(state, "free_workspaces", lambda: calls.append(1))
+    return calls
+
+
+def test_a_dropped_model_frees_them_once_and_only_on_the_thread_that_ran_it(frees):
+    state.state_for(torch.nn.Identity(), CPU)
+    with ThreadPoolExecutor() as other_thread:
+        other_thread.submit(gc.collect).result()
+    assert not frees
+    gc.collect()
+    gc.collect()
+    assert frees == [1]
+
+
+def test_they_stay_while_another_model_runs_or_is_about_to_capture(frees):
+    networks, context = [torch.nn.Identity() for _ in range(2)], StageContext(room=True)
+    unloaded, other = (state.state_for(network, CPU) for network in networks)
+    other.running = True
+    unloaded.free_vram()
+    with Pinned([], CPU) as pinned:
+        other.graphs.run("stage", pinned, context.multiply, context)
+    other.finish()
+    unloaded.free_vram()
+    assert not frees
+    other.free_vram()
+    assert frees == [1]
