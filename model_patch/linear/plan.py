@@ -59,9 +59,8 @@ _cached_plans: WeakKeyDictionary[Patcher, dict[Hashable, _CachedPlan]] = WeakKey
 
 def plan_for(patcher: Patcher, holder: Patcher, policy: Policy, roles: Roles) -> Plan:
     """`holder` is the MODEL that is sampled, which differs from `patcher` for a multi-GPU clone."""
-    may_copy = (
-        not patchers.is_patched_mid_run(patcher) and not patcher.injections
-    )  # bypass LoRAs call the original layers
+    # Bypass LoRAs are injections, and call the original layers.
+    may_copy = not patchers.is_patched_mid_run(patcher) and not patcher.injections
     cache_key = (policy, patcher.patches_uuid, may_copy, is_placed_by_another_pack(patcher), *patcher.object_patches)
     by_card, card = _cached_plans.setdefault(holder, {}), (patcher.load_device, id(patcher.model))
     if card not in by_card or not by_card[card].is_valid(cache_key):
