@@ -93,6 +93,7 @@ class ModelState:
 
 
 _states: WeakKeyDictionary[nn.Module, ModelState] = WeakKeyDictionary()
+_threads_of_dropped_models: set[int] = set()  # which had run them
 
 
 def find_state(network: nn.Module) -> ModelState | None:
@@ -103,7 +104,9 @@ def state_for(network: nn.Module, device: torch.device) -> ModelState:
     state = _states.get(network)
     if state is None or state.device != device:
         state = _states[network] = ModelState(device)
-        finalize(state, _free_after_collection, threading.current_thread()).atexit = False
+        finalize(state.graphs, _threads_of_dropped_models.add, threading.get_ident()).atexit = False
+        if _free_after_collection not in gc.callbacks:
+            gc.callbacks.append(_free_after_collection)
     return state
 
 
@@ -123,15 +126,11 @@ def _free_shared_vram() -> None:
         free_workspaces()
 
 
-def _free_after_collection(prompt_thread: threading.Thread) -> None:
+def _free_after_collection(phase: str, details: dict[str, int]) -> None:
     """ComfyUI may drop a model from its cache without unloading it, and then collects garbage.
 
-    The model's graphs are gone by the end of that. Another thread could take a workspace from under a product.
+    The graphs are gone only when that ends. Another thread could take a workspace from under a product.
     """
-
-    def on_collection(phase: str, details: dict[str, int]) -> None:
-        if (phase, details["generation"]) == ("stop", 2) and threading.current_thread() is prompt_thread:
-            gc.callbacks.remove(on_collection)
-            _free_shared_vram()
-
-    gc.callbacks.append(on_collection)
+    if phase == "stop" and details["generation"] == 2 and threading.get_ident() in _threads_of_dropped_models:
+        _threads_of_dropped_models.remove(threading.get_ident())
+        _free_shared_vram()

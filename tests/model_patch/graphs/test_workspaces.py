@@ -2,7 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import pytest
 import stand_ins
@@ -69,7 +69,8 @@ def test_they_are_freed_only_where_no_other_card_can_be_using_one(monkeypatch, c
 
 @pytest.fixture
 def frees(monkeypatch):
-    gc.collect()  # earlier tests' models
+    while gc.collect():  # earlier tests' models
+        pass
     calls = []
     monkeypatch.setattr(state, "_states", WeakKeyDictionary())
     monkeypatch.setattr(state, "free_workspaces", lambda: calls.append(1))
@@ -84,6 +85,18 @@ def test_a_dropped_model_frees_them_once_and_only_on_the_thread_that_ran_it(free
     gc.collect()
     gc.collect()
     assert frees == [1]
+
+
+def test_they_are_freed_after_the_graphs_of_a_model_in_a_reference_cycle(frees, monkeypatch):
+    network = torch.nn.Identity()
+    network.forward = network.forward  # as a pack that patches it leaves it
+    state.state_for(network, CPU).arena.take("rows", (1,), torch.uint8)
+    graphs = ref(state.find_state(network).graphs)
+    monkeypatch.setattr(state, "free_workspaces", lambda: frees.append(graphs()))
+    del network
+    gc.collect()
+    gc.collect()
+    assert frees == [None]
 
 
 def test_they_stay_while_another_model_runs_or_is_about_to_capture(frees):
