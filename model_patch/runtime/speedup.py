@@ -87,6 +87,7 @@ class BlockTimer:
 def milliseconds(work: Callable[[], object], replays: bool) -> float:
     """Graphs spare the time that launching takes. So for work that `replays`, only the card's own time counts."""
     work()  # compiles and plans
+    torch.cuda.current_stream().synchronize()  # or the first round's launches would hide behind it
     head_start, times = HEAD_START if replays else 0, []
     for _ in range(ROUNDS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -143,3 +143,16 @@ def test_slow_launches_count_only_where_no_graph_spares_them():
         x.add_(1)
 
     assert speedup.milliseconds(slowly_launched, True) < speedup.milliseconds(slowly_launched, False) / 10
+
+
+@pytest.mark.gpu
+def test_no_round_starts_behind_earlier_work():
+    ends, were_done = [], []
+
+    def work():
+        were_done.extend(end.query() for end in ends[-1:])
+        torch.cuda._sleep(speedup.HEAD_START)
+        ends.append(torch.cuda.current_stream().record_event())
+
+    speedup.milliseconds(work, False)
+    assert were_done == [True] * speedup.ROUNDS
